@@ -1,0 +1,67 @@
+"""Times contenders side by side and prints their ratios."""
+
+import gc
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+
+
+def best_times(
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 7, calls: int = 1
+) -> dict[str, float]:
+    """Each contender's best seconds per call. They take turns, so that noise hits all alike."""
+    best = dict.fromkeys(contenders, float("inf"))
+    gc.collect()
+    for _ in range(rounds + 1):
+        for name, contender in contenders.items():
+            _wait_for_device()
+            start = time.perf_counter()
+            for _ in range(calls):
+                contender()
+            _wait_for_device()
+            best[name] = min(best[name], (time.perf_counter() - start) / calls)
+    return best
+
+
+def _wait_for_device() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def print_header(title: str, columns: Sequence[str]) -> None:
+    """Starts a Markdown table."""
+    print(f"\n### {title}\n")
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds * 1e3:.0f} ms"
+
+
+COMPARISON_COLUMNS = ("work", "ours", "peer", "peer's time", "ratio", "target")
+
+
+def print_comparison(work: str, times: Mapping[str, float], target: float | None = None) -> None:
+    """One row of COMPARISON_COLUMNS: ``times["ours"]`` against the fastest of the others."""
+    peer = min((name for name in times if name != "ours"), key=lambda name: times[name])
+    ratio = times[peer] / times["ours"]
+    verdict = "" if target is None else f"{target:g}x" + ("" if ratio >= target else ", missed")
+    ours, theirs = milliseconds(times["ours"]), milliseconds(times[peer])
+    print_row(work, ours, peer, theirs, f"{ratio:.1f}x", verdict)

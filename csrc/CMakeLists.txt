@@ -1,0 +1,37 @@
+# Headers are included as <sparseloom/...>, both here and once installed.
+file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/include")
+file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}/include/sparseloom" SYMBOLIC)
+add_library(sparseloom_headers INTERFACE)
+target_include_directories(sparseloom_headers INTERFACE "${PROJECT_BINARY_DIR}/include")
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+set(cpu_kernels ${sources})
+list(FILTER cpu_kernels INCLUDE REGEX "/cpu/[^/]+$")
+list(FILTER sources EXCLUDE REGEX "/(cpu|cuda)/[^/]+$")
+
+add_library(sparseloom_ops OBJECT ${sources})
+target_link_libraries(sparseloom_ops PRIVATE sparseloom_headers torch::cpu)
+use_torch_pch(sparseloom_ops)
+
+add_library(sparseloom SHARED $<TARGET_OBJECTS:sparseloom_ops>)
+add_library(sparseloom::sparseloom ALIAS sparseloom)
+target_link_libraries(sparseloom PUBLIC sparseloom_headers torch::cpu)
+target_link_options(sparseloom PRIVATE LINKER:--no-undefined)
+
+# The linker keeps the first copy of a shared template, so the order is from oldest to newest.
+set(instruction_sets DEFAULT)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND instruction_sets AVX2 AVX512)
+endif()
+set(AVX2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt -mtune=haswell)
+set(AVX512_flags ${AVX2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+
+foreach(isa IN LISTS instruction_sets)
+  set(target sparseloom_cpu_${isa})
+  add_library(${target} OBJECT ${cpu_kernels})
+  target_link_libraries(${target} PRIVATE sparseloom_headers torch::headers)
+  target_compile_definitions(${target} PRIVATE CPU_CAPABILITY=${isa} CPU_CAPABILITY_${isa})
+  target_compile_options(${target} PRIVATE ${${isa}_flags} -fno-math-errno -fno-trapping-math
+                         -Wno-unknown-pragmas $<IF:$<BOOL:${SPARSELOOM_SANITIZE}>,-O1,-O3>)
+  target_sources(sparseloom PRIVATE $<TARGET_OBJECTS:${target}>)
+endforeach()

@@ -1,0 +1,71 @@
+#include <sparseloom/core/check.h>
+#include <sparseloom/core/launch.h>
+
+namespace sparseloom {
+namespace {
+
+std::string describe(const Fault& fault) {
+  const auto& [kind, position, value, other, row] = fault;
+  switch (kind) {
+    case Fault::Kind::WrongStart:
+      return c10::str("must start at 0, but position 0 has ", value);
+    case Fault::Kind::WrongEnd:
+      return c10::str("must end at the number of entries, ", other, ", but position ", position,
+                      " has ", value);
+    case Fault::Kind::Decreasing:
+      return c10::str("must not decrease, but position ", position, " has ", value, " after ",
+                      other);
+    case Fault::Kind::OutOfRange:
+      return c10::str("must be in the range [0, ", other, "), but position ", position, " has ",
+                      value);
+    case Fault::Kind::UnsortedInRow:
+      return c10::str("must increase within a row, but row ", row, " has ", value, " after ", other,
+                      " at position ", position);
+    case Fault::Kind::UnsortedTuples:
+      return c10::str("must be sorted and unique, but position ", position,
+                      " does not come after position ", position - 1);
+    case Fault::Kind::None:
+      break;
+  }
+  return {};
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& stream, const Subject& subject) {
+  return stream << subject.op << ": " << subject.argument;
+}
+
+void raise_faults(at::Device /*device*/, const Subject& subject,
+                  c10::function_ref<void(Fault*)> launch_kernel) {
+  Fault fault;
+  launch_kernel(&fault);
+  TORCH_CHECK(fault.kind == Fault::Kind::None, subject, " ", describe(fault));
+}
+
+void check_index_vector(const Subject& subject, const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.layout() == at::kStrided, subject, " must be dense, but is ", tensor.layout());
+  TORCH_CHECK(tensor.scalar_type() == at::kInt || tensor.scalar_type() == at::kLong, subject,
+              " must be int32 or int64, but is ", tensor.dtype());
+  TORCH_CHECK(tensor.dim() == 1, subject, " must have one dimension, but has shape ",
+              tensor.sym_sizes());
+}
+
+void check_offsets(const Subject& subject, const at::Tensor& offsets, int64_t entries) {
+  TORCH_CHECK(offsets.numel() > 0, subject, " must start at 0, but is empty");
+  raise_faults(offsets.device(), subject, [&](Fault* fault) {
+    launch(offsets.device(),
+           CheckOffsetsArgs{indices_of(offsets), offsets.numel() - 1, entries, fault});
+  });
+}
+
+void check_indices(const Subject& subject, const at::Tensor& indices, int64_t limit,
+                   const at::Tensor& offsets) {
+  const int64_t rows = offsets.defined() ? offsets.numel() - 1 : 0;
+  raise_faults(indices.device(), subject, [&](Fault* fault) {
+    launch(indices.device(), CheckIndicesArgs{indices_of(indices), indices.numel(), limit,
+                                              indices_of(offsets), rows, fault});
+  });
+}
+
+}  // namespace sparseloom

@@ -1,0 +1,43 @@
+// Kernels that look for the first bad index.
+#pragma once
+
+#include <sparseloom/core/kernel.h>
+
+namespace sparseloom {
+
+struct Fault {
+  enum class Kind : int32_t {
+    None,
+    WrongStart,      // offsets[0] is `value`
+    WrongEnd,        // the last offset is `value`, and there are `other` entries
+    Decreasing,      // offsets[position] is `value`, after `other`
+    OutOfRange,      // indices[position] is `value`, outside [0, `other`)
+    UnsortedInRow,   // `row` has `value` after `other`, at `position`
+    UnsortedTuples,  // the tuple at `position` does not come after the one before
+  };
+  Kind kind = Kind::None;
+  int64_t position = 0;
+  int64_t value = 0;
+  int64_t other = 0;
+  int64_t row = 0;
+};
+
+/// Offsets must go from 0 to `entries` without decreasing.
+struct CheckOffsetsArgs {
+  Indices offsets;  // [rows + 1]
+  int64_t rows;
+  int64_t entries;
+  Fault* fault;
+};
+
+/// Indices must lie in [0, limit) and, if there are offsets, increase within each row.
+struct CheckIndicesArgs {
+  Indices indices;  // [entries]
+  int64_t entries;
+  int64_t limit;
+  Indices offsets;  // [rows + 1], already checked, or null
+  int64_t rows;
+  Fault* fault;
+};
+
+}  // namespace sparseloom

@@ -1,0 +1,114 @@
+// What CPU kernels need on top of at::vec.
+//
+// Files in cpu/ are compiled once for each instruction set. All their code but the `run_cpu`
+// specialisations belongs in `namespace CPU_CAPABILITY`, or the linker could hand AVX code to the
+// baseline. For the same reason they have no static initialisers.
+#pragma once
+
+#include <ATen/OpMathType.h>
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+#include <sparseloom/core/kernel.h>
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <type_traits>
+
+namespace sparseloom {
+inline namespace CPU_CAPABILITY {
+
+constexpr Isa kIsa = Isa::CPU_CAPABILITY;
+
+template <typename T>
+using Math = at::opmath_type<T>;
+
+/// A vector of T's math type.
+template <typename T>
+using Vec = at::vec::Vectorized<Math<T>>;
+
+template <typename T>
+constexpr int64_t kLanes = Vec<T>::size();
+
+/// Calls `body.operator()<T>()` with the C++ type of a floating dtype.
+template <typename Body>
+void dispatch_floating(Dtype dtype, const Body& body) {
+  switch (dtype) {
+    case Dtype::Float32:
+      return body.template operator()<float>();
+    case Dtype::Float64:
+      return body.template operator()<double>();
+    case Dtype::BFloat16:
+      return body.template operator()<c10::BFloat16>();
+    case Dtype::Float16:
+      return body.template operator()<c10::Half>();
+    default:
+      TORCH_INTERNAL_ASSERT(false, "expected a floating dtype");
+  }
+}
+
+template <typename Body>
+void dispatch_all(Dtype dtype, const Body& body) {
+  switch (dtype) {
+    case Dtype::UInt8:
+      return body.template operator()<uint8_t>();
+    case Dtype::Int8:
+      return body.template operator()<int8_t>();
+    case Dtype::Int16:
+      return body.template operator()<int16_t>();
+    case Dtype::Int32:
+      return body.template operator()<int32_t>();
+    case Dtype::Int64:
+      return body.template operator()<int64_t>();
+    default:
+      return dispatch_floating(dtype, body);
+  }
+}
+
+template <typename T>
+C10_ALWAYS_INLINE Vec<T> load(const T* data) {
+  if constexpr (std::is_same_v<T, Math<T>>) {
+    return Vec<T>::loadu(data);
+  } else {
+    Vec<T> values;
+    at::vec::load_to_float(data, values);
+    return values;
+  }
+}
+
+template <typename T>
+C10_ALWAYS_INLINE void store(T* data, Vec<T> values) {
+  if constexpr (std::is_same_v<T, Math<T>>) {
+    values.store(data);
+  } else {
+    at::vec::convert_from_float<T>(values, values).store(data, kLanes<T>);
+  }
+}
+
+/// Zeroes all but the first `count` lanes, without a branch. Any count is allowed.
+template <typename T>
+C10_ALWAYS_INLINE at::vec::Vectorized<T> first_lanes(at::vec::Vectorized<T> values, int64_t count) {
+  static constexpr auto kMasks = [] {
+    std::array<at::vec::int_same_size_t<T>, 2 * kLanes<T>> masks{};
+    std::fill_n(masks.begin(), kLanes<T>, -1);
+    return masks;
+  }();
+  return values & Vec<T>::loadu(&kMasks[kLanes<T> - std::clamp<int64_t>(count, 0, kLanes<T>)]);
+}
+
+template <typename T>
+C10_ALWAYS_INLINE T sum_lanes(at::vec::Vectorized<T> values) {
+  return at::vec::vec_reduce_all<T>([](Vec<T> a, Vec<T> b) { return a + b; }, values);
+}
+
+/// Starts loading `count` elements that a gather will soon need.
+template <typename T>
+C10_ALWAYS_INLINE void prefetch(const T* data, int64_t count) {
+  constexpr int64_t kCacheLine = 64;
+  for (int64_t i = 0; i < count; i += kCacheLine / sizeof(T)) {
+    __builtin_prefetch(data + i);
+  }
+}
+
+}  // namespace CPU_CAPABILITY
+}  // namespace sparseloom

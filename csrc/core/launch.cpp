@@ -1,0 +1,63 @@
+#include <ATen/EmptyTensor.h>
+#include <ATen/Version.h>
+#include <ATen/ops/empty.h>
+#include <sparseloom/core/launch.h>
+#include <sys/mman.h>
+
+namespace sparseloom {
+namespace {
+
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kHugePage = size_t{2} << 20;
+  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, data, bytes) != nullptr) {
+    madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // A refusal only costs speed.
+  }
+#endif
+}
+
+}  // namespace
+
+Isa cpu_isa() {
+  static const Isa isa = [] {
+    const std::string name = at::get_cpu_capability();
+    return name == "AVX512" ? Isa::AVX512 : name == "AVX2" ? Isa::AVX2 : Isa::DEFAULT;
+  }();
+  return isa;
+}
+
+Dtype dtype_of(const at::Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kFloat:
+      return Dtype::Float32;
+    case at::kDouble:
+      return Dtype::Float64;
+    case at::kBFloat16:
+      return Dtype::BFloat16;
+    case at::kHalf:
+      return Dtype::Float16;
+    case at::kByte:
+      return Dtype::UInt8;
+    case at::kChar:
+      return Dtype::Int8;
+    case at::kShort:
+      return Dtype::Int16;
+    case at::kInt:
+      return Dtype::Int32;
+    case at::kLong:
+      return Dtype::Int64;
+    default:
+      C10_THROW_ERROR(TypeError, c10::str("sparseloom has no kernels for ", tensor.scalar_type()));
+  }
+}
+
+at::Tensor empty_output(at::IntArrayRef sizes, const at::TensorOptions& options) {
+  if (!options.device().is_cpu()) {
+    return at::empty(sizes, options);
+  }
+  at::Tensor output = at::detail::empty_cpu(sizes, options);
+  advise_huge_pages(output.mutable_data_ptr(), output.nbytes());
+  return output;
+}
+
+}  // namespace sparseloom

@@ -1,0 +1,47 @@
+// The bridge from tensors to kernels.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <sparseloom/core/kernel.h>
+
+namespace sparseloom {
+
+/// The instruction set that torch chose, which honours ATEN_CPU_CAPABILITY.
+Isa cpu_isa();
+
+Dtype dtype_of(const at::Tensor& tensor);
+
+/// Uninitialised memory for a kernel's result. Large CPU results ask for huge pages, since page
+/// faults on them would cost more than the arithmetic.
+at::Tensor empty_output(at::IntArrayRef sizes, const at::TensorOptions& options);
+
+// These take contiguous tensors, and give null for an undefined one.
+inline const void* input_of(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.const_data_ptr() : nullptr;
+}
+inline void* output_of(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;
+}
+inline Indices indices_of(const at::Tensor& tensor) {
+  return {input_of(tensor), tensor.defined() && tensor.scalar_type() == at::kLong};
+}
+inline MutableIndices mutable_indices_of(const at::Tensor& tensor) {
+  return {output_of(tensor), tensor.defined() && tensor.scalar_type() == at::kLong};
+}
+
+/// Runs the kernel that takes `Args` on `device`.
+template <typename Args>
+void launch(at::Device device, const Args& args) {
+  TORCH_CHECK(device.is_cpu(), "this build of sparseloom has no kernels for device ", device);
+#ifdef __x86_64__
+  if (cpu_isa() == Isa::AVX512) {
+    return run_cpu<Isa::AVX512>(args);
+  }
+  if (cpu_isa() == Isa::AVX2) {
+    return run_cpu<Isa::AVX2>(args);
+  }
+#endif
+  run_cpu<Isa::DEFAULT>(args);
+}
+
+}  // namespace sparseloom

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+namespace sparseloom {
+
+using Shape = std::vector<c10::SymInt>;
+
+/// Where a sparse matrix, or a batch of them, has entries.
+///
+/// A pattern is immutable and cheap to copy. It checks its indices once, and keeps its transpose
+/// and the plans of its latest unions for as long as any copy lives.
+class Pattern {
+ public:
+  /// Copies and checks flat CSR indices. `shape` is (M, N) or (B, M, N), `crow` has `B * M + 1`
+  /// offsets, and `col` increases within each row.
+  Pattern(const at::Tensor& crow, const at::Tensor& col, at::IntArrayRef shape);
+
+  /// The pattern whose `stored_crow()` and `stored_col()` these are, for passing patterns through
+  /// ops as tensors. Other tensors work too, but every op then checks them and keeps nothing.
+  static Pattern from_stored(at::Tensor crow, at::Tensor col, c10::SymIntArrayRef shape);
+
+  /// Copies, since writing to the pattern's own indices would void its checks.
+  at::Tensor crow() const { return crow_.clone(); }
+  at::Tensor col() const { return col_.clone(); }
+  const at::Tensor& stored_crow() const { return crow_; }
+  const at::Tensor& stored_col() const { return col_; }
+
+  /// The int64 coordinates of the entries, `[rank, nnz]`.
+  at::Tensor indices() const;
+
+  at::IntArrayRef shape() const { return C10_AS_INTARRAYREF_SLOW(shape_); }
+  c10::SymIntArrayRef sym_shape() const { return shape_; }
+  int64_t nnz() const { return col_.size(0); }
+  c10::SymInt sym_nnz() const { return col_.sym_size(0); }
+  bool is_batched() const { return shape_.size() == 3; }
+  at::Device device() const { return col_.device(); }
+
+  Pattern to(at::Device device) const;
+
+ private:
+  Pattern() = default;
+
+  at::Tensor crow_;
+  at::Tensor col_;
+  Shape shape_;
+};
+
+}  // namespace sparseloom

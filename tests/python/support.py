@@ -1,0 +1,22 @@
+"""What tests of every part share."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def reference_cases(name):
+    """The cases of a file of results computed with TensorFlow, as pytest parameters."""
+    cases = json.loads((ROOT / "tests" / "vectors" / f"{name}.json").read_text())["cases"]
+    return [pytest.param(case, id=case["name"]) for case in cases]
+
+
+def real_data(relative_path):
+    """A file of a public data set. These are kept beside the checkout, not in it."""
+    path = ROOT.parent / "shared" / "data" / relative_path
+    if not path.exists():
+        pytest.skip(f"the public data set {relative_path} is not in ../shared/data")
+    return path
