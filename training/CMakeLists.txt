@@ -1,0 +1,2 @@
+add_subdirectory(config)
+add_subdirectory(data)

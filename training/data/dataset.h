@@ -1,0 +1,89 @@
+// From a config's `data` and `features`, and the vocabulary keys of its `tables`, to batches.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+
+#include "training/config/node.h"
+#include "training/data/batch.h"
+#include "training/data/schema.h"
+
+namespace sparseloom::training {
+
+struct Encoding;
+
+struct ReadOptions {
+  int64_t batch_size = 4096;
+  bool labels = true;  ///< false: the label column is not read and need not exist
+  std::vector<std::string> copy_columns;  ///< input columns to hand on as text
+  bool pin_memory = false;
+  std::string edges;  ///< read_graph only: an edge file to use in place of the training edges
+};
+
+/// All that was learned from the training rows: vocabularies, statistics, classes, histories and
+/// edges. Immutable and cheap to copy.
+class Encoder {
+ public:
+  explicit Encoder(std::shared_ptr<const Encoding> encoding) : encoding_(std::move(encoding)) {}
+
+  /// One versioned, checksummed file, written atomically. It needs no config to be loaded.
+  void save(const std::filesystem::path& file) const;
+  static Encoder load(const std::filesystem::path& file);
+
+  const Schema& schema() const;
+  /// The id that a row of a table stands for. Row 0 is "<unseen>"; a hashed row is its number.
+  std::string id(int64_t table, int64_t row) const;
+
+  /// The rows of a file, folder or glob, in order. Ends with a note of how many ids were unseen.
+  std::unique_ptr<BatchStream> read(const std::string& path, const ReadOptions& options) const;
+  Graph read_graph(const std::string& path, const ReadOptions& options) const;
+
+ private:
+  std::shared_ptr<const Encoding> encoding_;
+};
+
+/// The order of the rows depends on (shuffle, seed, epoch) alone.
+struct StreamOptions {
+  int64_t batch_size = 4096;
+  bool shuffle = false;
+  uint64_t seed = 0;
+  int64_t epoch = 0;
+  int64_t first_batch = 0;  ///< resumes an epoch after this many batches
+  bool pin_memory = false;
+  /// Each rank gets its contiguous share, perhaps empty, of every batch.
+  int64_t rank = 0;
+  int64_t world_size = 1;
+};
+
+/// The training, validation and test rows, encoded once and kept on disk.
+class Dataset {
+ public:
+  /// Checks the config, then reads all the data, unless the cache holds the same data under the
+  /// same settings. The cache is a file in `data.cache`, else in `cache_folder`, which is created;
+  /// with neither it is a temporary file.
+  Dataset(const Node& config, Task task, const std::filesystem::path& cache_folder = {});
+
+  const Encoder& encoder() const;
+  const Schema& schema() const { return encoder().schema(); }
+  /// 0 for a split that the config does not ask for; never 0 for kTrain.
+  int64_t rows(Split split) const;
+
+  /// ceil(rows / batch_size) batches, of which the last may be short. Not for a graph.
+  std::unique_ptr<BatchStream> stream(Split split, const StreamOptions& options) const;
+  /// Only when schema().has_graph.
+  Graph graph() const;
+
+ private:
+  struct State;
+  std::shared_ptr<const State> state_;
+};
+
+/// A digest of the contents of the files under each key that names some, as in
+/// {"data.train": "9f2c..."}. It reads the files but does not parse them.
+std::map<std::string, std::string> data_fingerprint(const Node& config);
+
+/// The files that a file name, folder or glob stands for, in the order in which they are read.
+std::vector<std::filesystem::path> input_files(const std::string& path);
+
+}  // namespace sparseloom::training
