@@ -1,6 +1,8 @@
 // The whole public interface.
 #pragma once
 
+#include <sparseloom/embedding/activations.h>
+#include <sparseloom/embedding/embedding.h>
 #include <sparseloom/sparse/csr.h>
 #include <sparseloom/sparse/ops.h>
 #include <sparseloom/sparse/pattern.h>
