@@ -10,6 +10,7 @@ set(SPARSELOOM_PACKAGE_DIR "${PROJECT_SOURCE_DIR}/torch_ext/sparseloom"
 
 include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${SPARSELOOM_PACKAGE_DIR}/lib")
 
@@ -20,4 +21,5 @@ endif()
 if(SPARSELOOM_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/emulation)
 endif()

@@ -35,3 +35,7 @@ foreach(isa IN LISTS instruction_sets)
                          -Wno-unknown-pragmas $<IF:$<BOOL:${SPARSELOOM_SANITIZE}>,-O1,-O3>)
   target_sources(sparseloom PRIVATE $<TARGET_OBJECTS:${target}>)
 endforeach()
+
+if(SPARSELOOM_CUDA)
+  add_cuda_kernels(sparseloom sparseloom_ops)
+endif()

@@ -1,6 +1,7 @@
 // The whole public interface.
 #pragma once
 
+#include <sparseloom/core/check.h>
 #include <sparseloom/embedding/activations.h>
 #include <sparseloom/embedding/embedding.h>
 #include <sparseloom/sparse/csr.h>

@@ -1,8 +1,8 @@
 #include <sparseloom/core/check.h>
 #include <sparseloom/core/launch.h>
+#include <torch/library.h>
 
 namespace sparseloom {
-namespace {
 
 std::string describe(const Fault& fault) {
   const auto& [kind, position, value, other, row] = fault;
@@ -30,14 +30,31 @@ std::string describe(const Fault& fault) {
   return {};
 }
 
-}  // namespace
-
 std::ostream& operator<<(std::ostream& stream, const Subject& subject) {
   return stream << subject.op << ": " << subject.argument;
 }
 
-void raise_faults(at::Device /*device*/, const Subject& subject,
+void check() {
+#ifdef SPARSELOOM_CUDA
+  cuda::wait_and_raise(std::nullopt);
+#endif
+}
+
+void check([[maybe_unused]] at::Device device) {
+#ifdef SPARSELOOM_CUDA
+  if (device.is_cuda()) {
+    cuda::wait_and_raise(device);
+  }
+#endif
+}
+
+void raise_faults([[maybe_unused]] at::Device device, const Subject& subject,
                   c10::function_ref<void(Fault*)> launch_kernel) {
+#ifdef SPARSELOOM_CUDA
+  if (device.is_cuda()) {
+    return launch_kernel(cuda::fault_slot(device, c10::str(subject)));
+  }
+#endif
   Fault fault;
   launch_kernel(&fault);
   TORCH_CHECK(fault.kind == Fault::Kind::None, subject, " ", describe(fault));
@@ -66,6 +83,10 @@ void check_indices(const Subject& subject, const at::Tensor& indices, int64_t li
     launch(indices.device(), CheckIndicesArgs{indices_of(indices), indices.numel(), limit,
                                               indices_of(offsets), rows, fault});
   });
+}
+
+TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
+  library.def("check() -> ()", [] { check(); });
 }
 
 }  // namespace sparseloom

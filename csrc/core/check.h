@@ -16,7 +16,17 @@ struct Subject {
 };
 std::ostream& operator<<(std::ostream& stream, const Subject& subject);
 
-/// Gives `launch_kernel` a place on `device` to record a fault, and raises what it records.
+/// The message of a fault, to follow its subject.
+std::string describe(const Fault& fault);
+
+/// Waits for the GPUs, and raises the first bad index that their kernels found. Until it is raised,
+/// here or by a later op, our kernels on that GPU do nothing. Returns at once if none has run.
+void check();
+/// The same for one device, and so nothing for the CPU.
+void check(at::Device device);
+
+/// Gives `launch_kernel` a place on `device` to record a fault, and raises what it records: at once
+/// on the CPU, and on CUDA as `check` describes.
 void raise_faults(at::Device device, const Subject& subject,
                   c10::function_ref<void(Fault*)> launch_kernel);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <sparseloom/core/cuda/runtime.h>
 #include <sparseloom/core/kernel.h>
 
 namespace sparseloom {
@@ -32,6 +33,11 @@ inline MutableIndices mutable_indices_of(const at::Tensor& tensor) {
 /// Runs the kernel that takes `Args` on `device`.
 template <typename Args>
 void launch(at::Device device, const Args& args) {
+#ifdef SPARSELOOM_CUDA
+  if (device.is_cuda()) {
+    return cuda::with_context(device, [&](CudaContext& context) { run_cuda(args, context); });
+  }
+#endif
   TORCH_CHECK(device.is_cpu(), "this build of sparseloom has no kernels for device ", device);
 #ifdef __x86_64__
   if (cpu_isa() == Isa::AVX512) {

@@ -1,0 +1,67 @@
+# CUDA is built when nvcc and a CUDA build of torch are found, and is never required.
+
+set(cuda_possible OFF)
+if(EXISTS "${TORCH_DIR}/lib/libtorch_cuda.so")
+  find_program(SPARSELOOM_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  if(CMAKE_CUDA_COMPILER OR SPARSELOOM_NVCC)
+    set(cuda_possible ON)
+  endif()
+endif()
+option(SPARSELOOM_CUDA "Build the CUDA kernels" ${cuda_possible})
+if(NOT SPARSELOOM_CUDA)
+  message(STATUS "sparseloom: building without CUDA")
+  return()
+endif()
+if(NOT cuda_possible)
+  message(FATAL_ERROR "SPARSELOOM_CUDA needs nvcc (on PATH or in CUDA_HOME) and a CUDA build of torch.")
+endif()
+
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  set(CMAKE_CUDA_COMPILER "${SPARSELOOM_NVCC}")
+endif()
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "GPUs to compile for")
+endif()
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "sparseloom needs nvcc 12 or later, but found ${CMAKE_CUDA_COMPILER_VERSION}; "
+                      "configure with -DSPARSELOOM_CUDA=OFF to build for the CPU alone.")
+endif()
+set(CMAKE_CUDA_STANDARD 20)
+# CMake knows these flags only from 3.25.2 on.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+message(STATUS "sparseloom: building CUDA kernels for ${CMAKE_CUDA_ARCHITECTURES}")
+
+# A private copy of the runtime cannot clash with torch's, whose version may differ.
+find_library(SPARSELOOM_CUDART cudart_static REQUIRED
+  HINTS ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES} "${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}"
+  PATH_SUFFIXES lib64 lib)
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+
+# Adds the files in csrc/*/cuda to `library`, whose ops are compiled in the target `ops`.
+function(add_cuda_kernels library ops)
+  file(GLOB kernels CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/csrc/*/cuda/*.cu")
+  add_library(sparseloom_cuda_kernels OBJECT ${kernels})
+  target_link_libraries(sparseloom_cuda_kernels PRIVATE sparseloom_headers)
+  target_compile_options(sparseloom_cuda_kernels PRIVATE
+    --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
+  if(SPARSELOOM_WERROR)
+    target_compile_options(sparseloom_cuda_kernels PRIVATE
+      -Werror=all-warnings -Xcompiler=-Werror -Xptxas=--warn-on-spills)
+  endif()
+
+  file(GLOB host_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/csrc/*/cuda/*.cpp")
+  add_library(sparseloom_cuda_host OBJECT ${host_sources})
+  target_link_libraries(sparseloom_cuda_host PRIVATE sparseloom_headers torch::headers)
+  target_include_directories(sparseloom_cuda_host SYSTEM PRIVATE
+    ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+
+  target_compile_definitions(${ops} PRIVATE SPARSELOOM_CUDA)
+  target_sources(${library} PRIVATE
+    $<TARGET_OBJECTS:sparseloom_cuda_kernels> $<TARGET_OBJECTS:sparseloom_cuda_host>)
+  # No symbol of libtorch_cuda is named, but loading it is what gives a program torch's CUDA ops.
+  target_link_libraries(${library} PRIVATE
+    "${SPARSELOOM_CUDART}" ${CMAKE_DL_LIBS} rt pthread "${TORCH_DIR}/lib/libc10_cuda.so"
+    -Wl,--push-state,--no-as-needed "${TORCH_DIR}/lib/libtorch_cuda.so" -Wl,--pop-state)
+endfunction()

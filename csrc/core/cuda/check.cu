@@ -1,0 +1,56 @@
+// One probe for each position, numbered in the order in which the CPU looks for faults.
+#include <sparseloom/core/cuda/fault.cuh>
+
+namespace sparseloom {
+namespace cuda {
+namespace {
+
+/// `i` is in [0, rows + 1]; the last probe is for the end.
+__device__ Fault probe_offsets(const CheckOffsetsArgs& args, int64_t i) {
+  if (i > args.rows) {
+    const int64_t last = args.offsets[args.rows];
+    return last == args.entries ? Fault{}
+                                : Fault{Fault::Kind::WrongEnd, args.rows, last, args.entries};
+  }
+  const int64_t offset = args.offsets[i];
+  if (i == 0) {
+    return offset == 0 ? Fault{} : Fault{Fault::Kind::WrongStart, 0, offset};
+  }
+  const int64_t before = args.offsets[i - 1];
+  return offset >= before ? Fault{} : Fault{Fault::Kind::Decreasing, i, offset, before};
+}
+
+__device__ Fault probe_range(const CheckIndicesArgs& args, int64_t i) {
+  const int64_t index = args.indices[i];
+  return index >= 0 && index < args.limit ? Fault{}
+                                          : Fault{Fault::Kind::OutOfRange, i, index, args.limit};
+}
+
+/// An index may step down only at the start of a row.
+__device__ Fault probe_order(const CheckIndicesArgs& args, int64_t i) {
+  if (i == 0 || args.indices[i] > args.indices[i - 1]) {
+    return {};
+  }
+  const int64_t row = row_of(args.offsets, args.rows, i);
+  return args.offsets[row] == i
+             ? Fault{}
+             : Fault{Fault::Kind::UnsortedInRow, i, args.indices[i], args.indices[i - 1], row};
+}
+
+}  // namespace
+}  // namespace cuda
+
+template <>
+void run_cuda(const CheckOffsetsArgs& args, CudaContext& context) {
+  cuda::report_first_fault<cuda::probe_offsets>(context, args, args.rows + 2, args.fault);
+}
+
+template <>
+void run_cuda(const CheckIndicesArgs& args, CudaContext& context) {
+  cuda::report_first_fault<cuda::probe_range>(context, args, args.entries, args.fault);
+  if (args.offsets.data != nullptr) {
+    cuda::report_first_fault<cuda::probe_order>(context, args, args.entries, args.fault);
+  }
+}
+
+}  // namespace sparseloom

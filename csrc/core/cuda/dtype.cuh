@@ -1,0 +1,95 @@
+// Element types, and loads and stores of several elements at once.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <sparseloom/core/cuda/context.h>
+
+#include <cmath>
+#include <limits>
+#include <type_traits>
+
+namespace sparseloom::cuda {
+
+template <typename T>
+constexpr bool kIsHalf = std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>;
+
+/// The math type. Convert to and from it with `static_cast`.
+template <typename T>
+using Math = std::conditional_t<kIsHalf<T>, float, T>;
+
+/// The type for sums and products: the math type, but unsigned for integers, so that they wrap.
+template <typename T>
+using Wrapping =
+    std::conditional_t<std::is_integral_v<T>,
+                       std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>, Math<T>>;
+
+template <typename T>
+constexpr T kInfinity = std::numeric_limits<T>::infinity();
+
+/// Calls `body`, a lambda of the form `[&]<typename T>() {...}`, with the type of `dtype`.
+template <typename Body>
+void dispatch_floating(Dtype dtype, const Body& body) {
+  switch (dtype) {
+    case Dtype::Float32:
+      return body.template operator()<float>();
+    case Dtype::Float64:
+      return body.template operator()<double>();
+    case Dtype::BFloat16:
+      return body.template operator()<__nv_bfloat16>();
+    case Dtype::Float16:
+      return body.template operator()<__half>();
+    default:
+      throw std::invalid_argument("sparseloom: this kernel needs a floating dtype");
+  }
+}
+
+template <typename Body>
+void dispatch_all(Dtype dtype, const Body& body) {
+  switch (dtype) {
+    case Dtype::UInt8:
+      return body.template operator()<uint8_t>();
+    case Dtype::Int8:
+      return body.template operator()<int8_t>();
+    case Dtype::Int16:
+      return body.template operator()<int16_t>();
+    case Dtype::Int32:
+      return body.template operator()<int32_t>();
+    case Dtype::Int64:
+      return body.template operator()<int64_t>();
+    default:
+      return dispatch_floating(dtype, body);
+  }
+}
+
+/// Elements that move in one instruction, which faults unless their address is aligned.
+template <typename T, int size>
+struct alignas(sizeof(T) * size) Pack {
+  T elements[size];
+
+  __device__ T& operator[](int i) { return elements[i]; }
+  __device__ const T& operator[](int i) const { return elements[i]; }
+};
+
+constexpr int kPackBytes = 16;
+
+template <typename T>
+constexpr int kPackSize = kPackBytes / sizeof(T);
+
+/// Whether all pointers suit the widest pack. A view of a tensor may start anywhere.
+template <typename... Pointers>
+bool are_aligned(Pointers... pointers) {
+  return (reinterpret_cast<uintptr_t>(pointers) | ...) % kPackBytes == 0;
+}
+
+template <int size, typename T>
+__device__ Pack<T, size> load_pack(const T* source) {
+  return *reinterpret_cast<const Pack<T, size>*>(source);
+}
+
+template <int size, typename T>
+__device__ void store_pack(T* destination, const Pack<T, size>& pack) {
+  *reinterpret_cast<Pack<T, size>*>(destination) = pack;
+}
+
+}  // namespace sparseloom::cuda

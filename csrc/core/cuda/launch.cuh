@@ -1,0 +1,91 @@
+// How kernels are launched.
+//
+// A kernel is a `__device__` function, in an anonymous namespace. `launch` wraps it in a
+// `__global__` one that does nothing while the fault flag is set, so a kernel may trust indices
+// whose checks were queued before it in the same op.
+#pragma once
+
+#include <sparseloom/core/cuda/context.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace sparseloom::cuda {
+
+constexpr int kWarpSize = 32;
+constexpr int kBlockSize = 256;
+constexpr int kMaxBlockSize = 512;
+constexpr unsigned kAllLanes = 0xffffffff;
+
+struct Grid {
+  int64_t blocks;
+  int threads = kBlockSize;  // whole warps, up to kMaxBlockSize
+  int blocks_y = 1;
+};
+
+/// A grid with at least `threads` threads.
+inline Grid grid_for(int64_t threads) { return {ceil_div(threads, kBlockSize)}; }
+
+__device__ inline int64_t thread_index() {
+  return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
+}
+__device__ inline int64_t thread_count() { return static_cast<int64_t>(gridDim.x) * blockDim.x; }
+__device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
+
+namespace detail {
+
+template <size_t index, typename T>
+struct Parameter {
+  T value;
+};
+
+/// A kernel with its arguments, as one object that is passed by copying bytes.
+template <auto kernel, typename Sequence, typename... Params>
+struct Call;
+
+template <auto kernel, size_t... index, typename... Params>
+struct Call<kernel, std::index_sequence<index...>, Params...> : Parameter<index, Params>... {
+  __device__ void operator()() const { kernel(Parameter<index, Params>::value...); }
+};
+
+template <typename Call>
+__global__ void __launch_bounds__(kMaxBlockSize, 1)
+    entry(const int* skip, const __grid_constant__ Call call) {
+  // The flag may be set at any moment, and all threads of a block must agree on it.
+  if (skip == nullptr || !__syncthreads_or(*skip)) {
+    call();
+  }
+}
+
+template <auto kernel, typename... Params>
+void launch_unless(const int* skip, cudaStream_t stream, Grid grid, const Params&... params) {
+  using KernelCall = Call<kernel, std::index_sequence_for<Params...>, Params...>;
+  static_assert(sizeof(KernelCall) <= 4080, "CUDA passes at most 4 KiB of parameters");
+  if (grid.blocks == 0 || grid.blocks_y == 0) {
+    return;
+  }
+  if (grid.blocks > INT32_MAX) {
+    throw std::length_error("sparseloom: the input is too large for one CUDA launch");
+  }
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(grid.blocks, grid.blocks_y);
+  config.blockDim = dim3(grid.threads);
+  config.stream = stream;
+  check_status(cudaLaunchKernelEx(&config, entry<KernelCall>, skip, KernelCall{{params}...}));
+}
+
+}  // namespace detail
+
+/// Queues `kernel(params...)` on every thread of `grid`, which may be empty.
+template <auto kernel, typename... Params>
+void launch(CudaContext& context, Grid grid, const Params&... params) {
+  detail::launch_unless<kernel>(context.flag.is_set, context.stream, grid, params...);
+}
+
+/// For a kernel that is safe on any indices, and whose result is needed even after a fault.
+template <auto kernel, typename... Params>
+void launch_despite_faults(CudaContext& context, Grid grid, const Params&... params) {
+  detail::launch_unless<kernel>(nullptr, context.stream, grid, params...);
+}
+
+}  // namespace sparseloom::cuda
