@@ -7,6 +7,7 @@
 
 #include "training/config/node.h"
 #include "training/data/batch.h"
+#include "training/data/files/paths.h"
 #include "training/data/schema.h"
 
 namespace sparseloom::training {
@@ -82,8 +83,5 @@ class Dataset {
 /// A digest of the contents of the files under each key that names some, as in
 /// {"data.train": "9f2c..."}. It reads the files but does not parse them.
 std::map<std::string, std::string> data_fingerprint(const Node& config);
-
-/// The files that a file name, folder or glob stands for, in the order in which they are read.
-std::vector<std::filesystem::path> input_files(const std::string& path);
 
 }  // namespace sparseloom::training

@@ -1,0 +1,212 @@
+// The text is parsed once, into a temporary file. One pass over that learns the encoding from the
+// training rows, and another applies it.
+#include "training/data/cache.h"
+
+#include "training/data/graph.h"
+#include "training/data/learner.h"
+#include "training/data/splitter.h"
+
+namespace sparseloom::training {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t kChunkRows = 1024;
+
+/// An id feature whose column holds lists is a bag.
+void find_list_columns(DataSpec& spec) {
+  std::vector<ColumnRequest> requests;
+  for (const FeatureSpec& feature : spec.features) {
+    requests.push_back({feature.columns[0], feature.path});
+  }
+  const auto block = TableReader(spec.splits[0].files, spec.files, requests).next();
+  for (size_t i = 0; block && i < requests.size(); ++i) {
+    if (spec.features[i].type == FeatureType::kId && block->columns[i].is_list) {
+      spec.features[i].info.kind = FeatureKind::kBag;
+    }
+  }
+}
+
+/// Sorts encoded rows into the chunks of their splits.
+class ChunkWriter {
+ public:
+  explicit ChunkWriter(Cache& cache) : cache_(cache) {}
+
+  void add(Rows rows) {
+    const std::vector<Split> splits = rows.splits;
+    const bool is_graph = cache_.encoding->spec.graph.has_value();
+    if (!is_graph) {
+      rows.splits.clear();
+    }
+    for (size_t split = 0; split < pending_.size(); ++split) {
+      const auto positions = positions_where(
+          rows.size, [&](int32_t row) { return splits[row] == static_cast<Split>(split); });
+      cache_.rows[split] += std::ssize(positions);
+      if (!is_graph) {
+        add(rows, positions, split);
+      }
+    }
+    if (is_graph) {
+      add(rows, positions_between(0, rows.size), 0);
+    }
+  }
+
+  void finish() {
+    for (size_t split = 0; split < pending_.size(); ++split) {
+      flush(split);
+    }
+  }
+
+ private:
+  void add(const Rows& rows, std::span<const int32_t> positions, size_t split) {
+    while (!positions.empty()) {
+      const size_t count = std::min<size_t>(positions.size(), kChunkRows - pending_[split].size);
+      pending_[split].append(rows, positions.first(count));
+      positions = positions.subspan(count);
+      if (pending_[split].size == kChunkRows) {
+        flush(split);
+      }
+    }
+  }
+
+  void flush(size_t split) {
+    if (Rows& rows = pending_[split]; rows.size > 0) {
+      cache_.chunks[split].push_back({cache_.file.append(rows), rows.size});
+      rows.clear();
+    }
+  }
+
+  Cache& cache_;
+  std::array<Rows, 3> pending_;
+};
+
+/// The training files, parsed but not yet encoded.
+class ParsedRows {
+ public:
+  ParsedRows(Encoding& encoding, Sightings& sightings, const fs::path& folder)
+      : file_(RecordFile::create(folder)), splitter_(encoding.spec) {
+    RowParser parser(encoding, encoding.spec.splits[0].files, {.sightings = &sightings});
+    while (const std::optional<Rows> rows = parser.next()) {
+      splitter_.count(*rows);
+      places_.push_back(file_.append(*rows));
+    }
+    splitter_.plan();
+    encoding.nodes = std::move(parser.nodes());
+  }
+
+  /// Calls visit() on each block of rows, with their splits assigned.
+  template <typename Visit>
+  void for_each(const Visit& visit) const {
+    Prefetcher<Rows> blocks([this, splitter = splitter_, next = size_t{0}]() mutable {
+      std::optional<Rows> rows;
+      if (next < places_.size()) {
+        file_.read(places_[next++], rows.emplace());
+        splitter.assign(*rows);
+      }
+      return rows;
+    });
+    while (std::optional<Rows> rows = blocks.next()) {
+      visit(*rows);
+    }
+  }
+
+ private:
+  RecordFile file_;
+  Splitter splitter_;
+  std::vector<RecordFile::Place> places_;
+};
+
+void add_training_files(Encoding& encoding, ChunkWriter& writer, const fs::path& folder) {
+  Sightings sightings{std::vector<Vocabulary>(encoding.spec.tables.size())};
+  const ParsedRows parsed(encoding, sightings, folder);
+  if (encoding.spec.graph) {
+    encoding.edges = read_edges(encoding.spec.graph->edges, encoding.spec, encoding.nodes);
+  }
+  Learner learner(encoding, std::move(sightings));
+  parsed.for_each([&](const Rows& rows) { learner.observe(rows); });
+  learner.finish();
+  parsed.for_each([&](Rows& rows) {
+    learner.renumber(rows);
+    encoding.encode(rows);
+    writer.add(std::move(rows));
+  });
+}
+
+void add_held_out_files(const Encoding& encoding, Split split, ChunkWriter& writer) {
+  const std::vector<std::string>& files = encoding.spec.splits[static_cast<size_t>(split)].files;
+  if (files.empty()) {
+    return;
+  }
+  RowParser parser(encoding, files, {});
+  std::optional<Rows> rows = parser.next();
+  if (!rows) {
+    throw UserError("data.", kSplitNames[static_cast<size_t>(split)], ": ", files[0],
+                    " has no rows");
+  }
+  for (; rows; rows = parser.next()) {
+    rows->splits.assign(rows->size, split);
+    encoding.encode(*rows);
+    writer.add(std::move(*rows));
+  }
+}
+
+/// Throws UserError, saying why, if the file cannot be used.
+Cache load_cache(const fs::path& path, const std::string& key) {
+  Cache cache{RecordFile::open(path)};
+  std::string stored_key;
+  RecordFile::Place encoding;
+  cache.file.read(cache.file.last(), stored_key, encoding, cache.chunks, cache.rows);
+  if (stored_key != key) {
+    throw UserError("the data or its settings changed since ", path.string(), " was made");
+  }
+  for (const auto& chunks : cache.chunks) {
+    for (const Cache::Chunk& chunk : chunks) {
+      cache.file.read_bytes(chunk.place);
+    }
+  }
+  cache.encoding = std::make_shared<Encoding>(Encoding::load(cache.file, encoding));
+  return cache;
+}
+
+}  // namespace
+
+Rows Cache::read(const Chunk& chunk) const {
+  Rows result;
+  file.read(chunk.place, result);
+  return result;
+}
+
+Cache build_cache(DataSpec spec, const fs::path& folder) {
+  find_list_columns(spec);
+  const auto encoding = std::make_shared<Encoding>(std::move(spec));
+  Cache cache{RecordFile::create(folder), encoding};
+  ChunkWriter writer(cache);
+  add_training_files(*encoding, writer, folder);
+  add_held_out_files(*encoding, Split::kValid, writer);
+  add_held_out_files(*encoding, Split::kTest, writer);
+  writer.finish();
+  return cache;
+}
+
+Cache open_cache(DataSpec spec, const std::map<std::string, std::string>& fingerprint,
+                 const fs::path& folder) {
+  std::string key = concat(static_cast<int>(spec.label.task), spec.settings);
+  for (const auto& [name, digest] : fingerprint) {
+    key += concat(" ", name, "=", digest);
+  }
+  const fs::path path = folder / "rows.cache";
+  if (fs::exists(path)) {
+    try {
+      return load_cache(path, key);
+    } catch (const UserError& reason) {
+      note(concat(reason.what(), "; rebuilding the cache"));
+    }
+  }
+  fs::create_directories(folder);
+  Cache cache = build_cache(std::move(spec), folder);
+  cache.file.append(key, cache.encoding->save(cache.file), cache.chunks, cache.rows);
+  cache.file.publish(path, /*durable=*/false);
+  return cache;
+}
+
+}  // namespace sparseloom::training

@@ -1,0 +1,33 @@
+// The encoded rows, on disk.
+#pragma once
+
+#include <map>
+
+#include "training/data/encoding.h"
+
+namespace sparseloom::training {
+
+struct Cache {
+  /// Consecutive rows of one split. Small, so that a shuffle buffer mixes many parts of a file.
+  struct Chunk {
+    RecordFile::Place place;
+    int64_t rows = 0;
+  };
+
+  RecordFile file;
+  std::shared_ptr<const Encoding> encoding;
+  /// By Split. All the nodes of a graph are under kTrain, and keep their Rows::splits.
+  std::vector<std::vector<Chunk>> chunks = std::vector<std::vector<Chunk>>(3);
+  std::array<int64_t, 3> rows = {};
+
+  Rows read(const Chunk& chunk) const;
+};
+
+/// Reads the files, learns the encoding, and writes the rows to a new file in `folder`.
+Cache build_cache(DataSpec spec, const std::filesystem::path& folder);
+
+/// The cache in `folder` if it is whole and was made from the same data and spec, else a new one.
+Cache open_cache(DataSpec spec, const std::map<std::string, std::string>& fingerprint,
+                 const std::filesystem::path& folder);
+
+}  // namespace sparseloom::training

@@ -1,0 +1,149 @@
+#include "training/data/encoding.h"
+
+#include <algorithm>
+
+#include "training/config/load.h"
+#include "training/data/statistics.h"
+
+namespace sparseloom::training {
+namespace {
+
+/// A missing number becomes 0, which is the mean. Its flag, if any, follows all the numbers.
+void encode_numbers(const FeatureSpec& feature, const FeatureEncoding& learned, Column& column) {
+  const size_t count = feature.columns.size();
+  const size_t rows = column.raw_numbers.size() / count;
+  column.numbers.assign(rows * feature.info.width, 0);
+  for (size_t row = 0; row < rows; ++row) {
+    float* out = &column.numbers[row * feature.info.width];
+    for (size_t i = 0; i < count; ++i) {
+      if (const double value = column.raw_numbers[row * count + i]; !std::isnan(value)) {
+        out[i] = static_cast<float>((value - learned.scales[i].mean) / learned.scales[i].stddev);
+      } else if (feature.missing_flag) {
+        out[count + i] = 1;
+      }
+    }
+  }
+}
+
+void encode_buckets(const FeatureEncoding& learned, Column& column) {
+  const std::vector<double>& boundaries = learned.boundaries;
+  for (const double value : column.raw_numbers) {
+    const auto bucket = std::ranges::upper_bound(boundaries, value) - boundaries.begin();
+    column.ids.push_back(std::isnan(value) ? learned.bucket_rows.back()
+                                           : learned.bucket_rows[bucket]);
+  }
+}
+
+/// The user's items from strictly before the row's time, the latest first.
+void encode_history(const FeatureSpec& feature, const FeatureEncoding& learned,
+                    const std::vector<double>& times, Column& column) {
+  const auto& events = learned.events;
+  column.ids.clear();
+  column.offsets = {0};
+  for (size_t row = 0; row < times.size(); ++row) {
+    const uint64_t user = column.users[row];
+    auto event = std::ranges::lower_bound(events, std::pair(user, times[row]), {},
+                                          [](const auto& e) { return std::pair(e.user, e.time); });
+    for (int64_t taken = 0;
+         taken < feature.length && event != events.begin() && (--event)->user == user; ++taken) {
+      column.ids.push_back(event->item);
+    }
+    column.offsets.push_back(std::ssize(column.ids));
+  }
+}
+
+/// What is stored in front of the rest, since the spec has to exist first.
+struct Preamble {
+  std::string settings;
+  Task task = Task::kUnlabeled;
+  std::vector<FeatureKind> kinds;
+
+  void fields(auto& archive) { archive(settings, task, kinds); }
+};
+
+}  // namespace
+
+Encoding::Encoding(DataSpec data_spec)
+    : spec(std::move(data_spec)),
+      vocabularies(spec.tables.size()),
+      features(spec.features.size()) {}
+
+std::vector<int32_t> Encoding::rows_of(int64_t table, std::span<const std::string_view> ids) const {
+  if (const uint64_t buckets = spec.tables[table].hash_buckets; buckets > 0) {
+    std::vector<int32_t> rows(ids.size());
+    std::ranges::transform(ids, rows.begin(), [&](std::string_view id) {
+      return static_cast<int32_t>((static_cast<__uint128_t>(hash_bytes(id)) * buckets) >> 64);
+    });
+    return rows;
+  }
+  std::vector<int32_t> rows = vocabularies[table].find_all(ids);
+  for (int32_t& row : rows) {
+    ++row;
+  }
+  return rows;
+}
+
+void Encoding::encode(Rows& rows) const {
+  for (size_t i = 0; i < features.size(); ++i) {
+    const FeatureSpec& feature = spec.features[i];
+    Column& column = rows.features[i];
+    if (feature.type == FeatureType::kNumber) {
+      encode_numbers(feature, features[i], column);
+    } else if (feature.type == FeatureType::kBuckets) {
+      encode_buckets(features[i], column);
+    } else if (feature.type == FeatureType::kHistory) {
+      encode_history(feature, features[i], rows.times, column);
+    }
+    column.raw_numbers.clear();
+    column.users.clear();
+  }
+  rows.times.clear();
+  rows.lines.clear();
+  rows.source = {};
+}
+
+void Encoding::describe() {
+  schema = {.label_mean = schema.label_mean,
+            .label_stddev = schema.label_stddev,
+            .has_graph = spec.graph.has_value()};
+  for (const FeatureSpec& feature : spec.features) {
+    schema.features.push_back(feature.info);
+  }
+  for (size_t i = 0; i < spec.tables.size(); ++i) {
+    const int64_t buckets = spec.tables[i].hash_buckets;
+    schema.tables.push_back(
+        {spec.tables[i].name, buckets > 0 ? buckets : vocabularies[i].size() + 1, buckets > 0});
+  }
+  for (int32_t i = 0; i < classes.size(); ++i) {
+    schema.classes.emplace_back(classes[i]);
+  }
+  if (spec.label.threshold && spec.label.task != Task::kRegression) {
+    schema.classes = {"0", "1"};
+  }
+}
+
+RecordFile::Place Encoding::save(RecordFile& file) const {
+  Preamble preamble{spec.settings, spec.label.task};
+  for (const FeatureSpec& feature : spec.features) {
+    preamble.kinds.push_back(feature.info.kind);
+  }
+  const RecordFile::Place learned = file.append(vocabularies, features, classes, nodes, edges,
+                                                schema.label_mean, schema.label_stddev);
+  return file.append(preamble, learned);
+}
+
+Encoding Encoding::load(const RecordFile& file, const RecordFile::Place& place) {
+  Preamble preamble;
+  RecordFile::Place learned;
+  file.read(place, preamble, learned);
+  Encoding result(DataSpec(parse_json(preamble.settings, "stored settings"), preamble.task));
+  for (size_t i = 0; i < result.spec.features.size(); ++i) {
+    result.spec.features[i].info.kind = preamble.kinds.at(i);
+  }
+  file.read(learned, result.vocabularies, result.features, result.classes, result.nodes,
+            result.edges, result.schema.label_mean, result.schema.label_stddev);
+  result.describe();
+  return result;
+}
+
+}  // namespace sparseloom::training

@@ -1,0 +1,69 @@
+// What is learned from the training rows.
+#pragma once
+
+#include "training/data/record_file.h"
+#include "training/data/rows.h"
+#include "training/data/spec.h"
+#include "training/data/vocabulary.h"
+
+namespace sparseloom::training {
+
+struct FeatureEncoding {
+  struct Scale {
+    double mean = 0;
+    double stddev = 1;
+  };
+
+  /// A training row, as a history remembers it.
+  struct Event {
+    uint64_t user;
+    double time;
+    int32_t order;  ///< in the file, to break ties
+    int32_t item;
+
+    friend auto operator<=>(const Event&, const Event&) = default;
+  };
+
+  std::vector<Scale> scales;         ///< numbers: one for each column
+  std::vector<double> boundaries;    ///< buckets
+  std::vector<int32_t> bucket_rows;  ///< buckets: the table's row for each, then for no value
+  std::vector<Event> events;         ///< histories: sorted
+
+  void fields(auto& archive) { archive(scales, boundaries, bucket_rows, events); }
+};
+
+/// Edges between nodes, which are numbered by their position in the node file.
+struct Edges {
+  std::vector<int32_t> sources;
+  std::vector<int32_t> targets;
+  std::vector<float> weights;
+
+  void fields(auto& archive) { archive(sources, targets, weights); }
+};
+
+struct Encoding {
+  explicit Encoding(DataSpec data_spec);
+
+  DataSpec spec;
+  Schema schema;
+  /// For each table. An id's row is its index plus 1, so that an unknown id gets row 0.
+  std::vector<Vocabulary> vocabularies;
+  std::vector<FeatureEncoding> features;
+  Vocabulary classes;
+  Vocabulary nodes;
+  Edges edges;
+
+  /// The table's row for each id.
+  std::vector<int32_t> rows_of(int64_t table, std::span<const std::string_view> ids) const;
+
+  /// Finishes parsed rows: scales numbers, finds their buckets, and looks up histories.
+  void encode(Rows& rows) const;
+
+  /// Brings the schema up to date with the rest.
+  void describe();
+
+  RecordFile::Place save(RecordFile& file) const;
+  static Encoding load(const RecordFile& file, const RecordFile::Place& place);
+};
+
+}  // namespace sparseloom::training

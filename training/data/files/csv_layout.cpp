@@ -1,0 +1,211 @@
+#include "training/data/files/csv_layout.h"
+
+#include <arrow/csv/parser.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <span>
+
+#include "training/data/files/text.h"
+#include "training/data/values/cell.h"
+
+namespace sparseloom::training {
+namespace {
+
+constexpr size_t kSampleRecords = 64;
+constexpr size_t kMaxColumns = 10'000;
+
+struct Record {
+  std::vector<std::string> fields;
+  size_t start = 0;
+  size_t end = 0;
+
+  size_t filled() const { return fields.size() - std::ranges::count(fields, ""); }
+};
+
+/// The first records that are not blank, as one separator splits them.
+struct Reading {
+  char separator = ',';
+  std::vector<Record> records;
+};
+
+Reading read_records(std::string sample, const std::string& separator, const FileOptions& options) {
+  Reading reading{separator[0]};
+  if (separator == kDoubleColon) {
+    reading.separator = kDoubleColonStandIn[0];
+    for (size_t at = 0; (at = sample.find(kDoubleColon, at)) != std::string::npos;) {
+      sample.replace(at, kDoubleColon.size(), kDoubleColonStandIn);
+    }
+  }
+  for (size_t offset = 0; reading.records.size() < kSampleRecords;) {
+    offset = std::min(sample.find_first_not_of('\n', offset), sample.size());
+    arrow::csv::BlockParser parser(parse_options(reading.separator, options), /*num_cols=*/-1,
+                                   /*first_row=*/-1, /*max_num_rows=*/1);
+    uint32_t size = 0;
+    if (!parser.Parse(std::string_view(sample).substr(offset), &size).ok() || size == 0) {
+      break;
+    }
+    Record record{.start = offset, .end = offset + size};
+    offset = record.end;
+    // One column past the limit is enough to refuse the file.
+    std::ignore = parser.VisitLastRow([&](const uint8_t* data, uint32_t length, auto...) {
+      if (record.fields.size() <= kMaxColumns) {
+        record.fields.emplace_back(trim_field({reinterpret_cast<const char*>(data), length}));
+      }
+      return arrow::Status::OK();
+    });
+    if (record.filled() > 0) {
+      reading.records.push_back(std::move(record));
+    }
+  }
+  return reading;
+}
+
+struct Header {
+  const Reading* reading = nullptr;
+  size_t record = 0;
+  size_t matches = 0;
+};
+
+/// The record that holds most of the wanted names. Of equals, the fullest, then the first.
+Header header_by_names(const std::vector<Reading>& readings, const std::set<std::string>& wanted) {
+  Header best;
+  size_t best_filled = 0;
+  for (const Reading& reading : readings) {
+    for (size_t i = 0; i < reading.records.size(); ++i) {
+      std::set<std::string> found;
+      for (const std::string& field : reading.records[i].fields) {
+        if (std::string name = loose_name(field); wanted.contains(name)) {
+          found.insert(std::move(name));
+        }
+      }
+      // Spaces also separate the words of a title, so they never win a tie.
+      const size_t filled = reading.separator == ' ' ? 1 : reading.records[i].filled();
+      if (!found.empty() &&
+          std::pair(found.size(), filled) > std::pair(best.matches, best_filled)) {
+        best = {&reading, i, found.size()};
+        best_filled = filled;
+      }
+    }
+  }
+  return best;
+}
+
+/// The first full record of the usual width, under the separator that gives most records one width.
+Header header_by_shape(const std::vector<Reading>& readings) {
+  Header best{&readings.front()};
+  size_t best_count = 0;
+  for (const Reading& reading : readings) {
+    std::map<size_t, size_t> counts;
+    for (const Record& record : reading.records) {
+      ++counts[record.fields.size()];
+    }
+    for (const auto& [width, count] : counts) {
+      const auto first = std::ranges::find_if(reading.records, [width = width](const Record& r) {
+        return r.fields.size() == width && r.filled() > 1;
+      });
+      const bool needed = reading.separator != ' ' || 2 * best_count < count;
+      if (first != reading.records.end() && count > best_count && needed) {
+        best = {&reading, static_cast<size_t>(first - reading.records.begin())};
+        best_count = count;
+      }
+    }
+  }
+  return best;
+}
+
+CsvLayout with_header(const Header& header, std::string_view sample, const std::string& file) {
+  const std::vector<Record>& records = header.reading->records;
+  const Record& record = records[header.record];
+  if (record.fields.size() > kMaxColumns) {
+    throw UserError(file, ": has more than the limit of ", kMaxColumns, " columns");
+  }
+  if (header.record > 0) {
+    note(concat(file, ": the header is on line ", count_lines(sample.substr(0, record.start)) + 1,
+                "; what is above it is skipped"));
+  }
+  CsvLayout layout{header.reading->separator, record.fields, record.end};
+  // A separator may end the header but not the rows, or the rows but not the header.
+  const auto rows = std::span(records).subspan(header.record + 1);
+  const size_t width = layout.names.size();
+  const auto all_rows = [&](auto holds) {
+    return !rows.empty() && std::ranges::all_of(rows, holds);
+  };
+  if (all_rows([&](auto& r) { return r.fields.size() == width + 1 && r.fields.back().empty(); })) {
+    layout.names.emplace_back();
+  } else if (layout.names.back().empty() &&
+             all_rows([&](auto& r) { return r.fields.size() == width - 1; })) {
+    layout.names.pop_back();
+  }
+  return layout;
+}
+
+CsvLayout without_header(const Reading& reading, std::string_view sample,
+                         const FileOptions& options, const std::vector<ColumnRequest>& requests) {
+  const auto first = std::ranges::find_if(
+      reading.records, [&](const Record& record) { return sample[record.start] != '#'; });
+  if (first == reading.records.end()) {
+    return {reading.separator, options.columns, reading.records.back().end};
+  }
+  CsvLayout layout{reading.separator, options.columns, first->start};
+  // A file for prediction may lack the columns that only training needs.
+  std::vector<std::string> fewer = options.columns;
+  for (const ColumnRequest& request : requests) {
+    if (request.optional && fewer.size() > first->fields.size()) {
+      std::erase(fewer, request.name);
+    }
+  }
+  if (fewer.size() == first->fields.size()) {
+    layout.names = std::move(fewer);
+  }
+  return layout;
+}
+
+}  // namespace
+
+arrow::csv::ParseOptions parse_options(char separator, const FileOptions& options) {
+  auto parse = arrow::csv::ParseOptions::Defaults();
+  parse.delimiter = separator;
+  parse.quoting = options.quoted;
+  parse.newlines_in_values = true;
+  parse.ignore_empty_lines = false;
+  return parse;
+}
+
+CsvLayout find_csv_layout(std::string_view sample, const std::string& file,
+                          const FileOptions& options, const std::vector<ColumnRequest>& requests) {
+  std::vector<std::string> separators = {",", "\t", ";", "|", std::string(kDoubleColon), " "};
+  if (!options.separator.empty()) {
+    separators = {options.separator};
+  }
+  std::vector<Reading> readings;
+  for (const std::string& separator : separators) {
+    if (Reading reading = read_records(std::string(sample), separator, options);
+        !reading.records.empty()) {
+      readings.push_back(std::move(reading));
+    }
+  }
+  if (readings.empty()) {
+    throw UserError(file, trim(sample).empty() ? ": the file is empty"
+                                               : ", line 1: a quote is opened and never closed");
+  }
+
+  std::set<std::string> wanted;
+  for (const ColumnRequest& request : requests) {
+    wanted.insert(loose_name(request.name));
+  }
+  for (const std::string& name : options.columns) {
+    wanted.insert(loose_name(name));
+  }
+  const Header named = header_by_names(readings, wanted);
+  // Given names still give way to a header that has most of them.
+  if (options.columns.empty() ? named.matches > 0 : 2 * named.matches > wanted.size()) {
+    return with_header(named, sample, file);
+  }
+  const Header shaped = header_by_shape(readings);
+  return options.columns.empty() ? with_header(shaped, sample, file)
+                                 : without_header(*shaped.reading, sample, options, requests);
+}
+
+}  // namespace sparseloom::training

@@ -1,0 +1,126 @@
+#include "training/data/graph.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "training/data/files/paths.h"
+
+namespace sparseloom::training {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// The column that the config names, or else the first that has one of the `usual` names.
+std::string edge_column(const std::string& configured, const std::vector<std::string>& names,
+                        const std::vector<std::string>& usual) {
+  const auto found = std::ranges::find_first_of(names, usual, {}, loose_name);
+  return !configured.empty() || found == names.end() ? configured : *found;
+}
+
+/// The source, the target and perhaps the weight. Names the columns in `options` if the file's
+/// first row is an edge.
+std::vector<ColumnRequest> edge_columns(const fs::path& file, const GraphSpec& graph,
+                                        const Vocabulary& nodes, FileOptions& options) {
+  std::vector<std::string> names = open_file(file, options, {})->names();
+  if (names.size() < 2) {
+    throw UserError(file.string(), ": an edge file needs two columns of node ids");
+  }
+  const auto is_id = [&](const std::string& name) {
+    return is_integer(name) || nodes.find(name) != Vocabulary::kUnknown;
+  };
+  if (is_id(names[0]) || is_id(names[1])) {
+    for (size_t i = 0; i < names.size(); ++i) {
+      names[i] = i == 0   ? "source"
+                 : i == 1 ? "target"
+                 : i == 2 ? "weight"
+                          : concat("column ", i + 1);
+    }
+    options.columns = names;
+  }
+  std::erase(names, "");
+  std::string source = edge_column(graph.source, names, {"source", "src", "from"});
+  std::string target = edge_column(graph.target, names, {"target", "dst", "to", "destination"});
+  std::string weight = edge_column(graph.weight, names, {"weight"});
+  std::erase_if(names,
+                [&](auto& name) { return name == source || name == target || name == weight; });
+  for (std::string* column : {&source, &target}) {
+    if (column->empty() && !names.empty()) {
+      *column = names.front();
+      names.erase(names.begin());
+    }
+  }
+  if (weight.empty() && names.size() == 1) {
+    weight = names[0];
+  }
+  std::vector<ColumnRequest> requests = {{source, "data.graph.source"},
+                                         {target, "data.graph.target"}};
+  if (graph.weighted && !weight.empty()) {
+    requests.push_back({weight, "data.graph.weight"});
+  }
+  return requests;
+}
+
+void read_edge_table(const fs::path& file, const DataSpec& spec, const Vocabulary& nodes,
+                     Edges& edges) {
+  FileOptions options{.encoding = spec.files.encoding, .quoted = spec.files.quoted};
+  const auto requests = edge_columns(file, *spec.graph, nodes, options);
+  TableReader reader({file.string()}, options, requests);
+  QuantityReader quantities(spec.spelling);
+  while (const std::optional<Block> block = reader.next()) {
+    const auto sources = nodes.find_all(block->columns[0].cells);
+    const auto targets = nodes.find_all(block->columns[1].cells);
+    const auto weights = requests.size() > 2 ? quantities.read(*block, 2, Quantity::kNumber)
+                                             : std::vector<double>(block->size(), 1);
+    for (size_t row = 0; row < block->size(); ++row) {
+      if (sources[row] == Vocabulary::kUnknown || targets[row] == Vocabulary::kUnknown) {
+        block->fail(sources[row] == Vocabulary::kUnknown ? 0 : 1, row, "is an unknown node",
+                    spec.graph->node.empty()
+                        ? "; without data.graph.node, nodes are numbered from 0 in the data file"
+                        : "");
+      }
+      if (std::isnan(weights[row])) {
+        block->fail(2, row, "is no weight; set data.graph.weight to false to ignore the column");
+      }
+    }
+    edges.sources.insert(edges.sources.end(), sources.begin(), sources.end());
+    edges.targets.insert(edges.targets.end(), targets.begin(), targets.end());
+    edges.weights.insert(edges.weights.end(), weights.begin(), weights.end());
+  }
+}
+
+}  // namespace
+
+Edges read_edges(const std::vector<std::string>& paths, const DataSpec& spec,
+                 const Vocabulary& nodes) {
+  Edges edges;
+  for (const fs::path& file : input_files(paths)) {
+    if (first_bytes(file) != "PAR1") {
+      TextFile text(file, spec.files.encoding);
+      if (trim(text.pending()).starts_with("%%") || file.extension() == ".mtx") {
+        read_matrix_market(std::move(text), nodes.size(), edges);
+        continue;
+      }
+    }
+    read_edge_table(file, spec, nodes, edges);
+  }
+  if (!spec.graph->weighted) {
+    std::ranges::fill(edges.weights, 1.0F);
+  }
+  return edges;
+}
+
+Edges renumber_edges(const Encoding& encoding, const Vocabulary& nodes, const std::string& file) {
+  Edges edges = encoding.edges;
+  for (std::vector<int32_t>* ends : {&edges.sources, &edges.targets}) {
+    for (int32_t& end : *ends) {
+      const std::string_view id = encoding.nodes[end];
+      end = nodes.find(id);
+      if (end == Vocabulary::kUnknown) {
+        throw UserError(file, ": has no node ", quote(id), ", which the training edges name");
+      }
+    }
+  }
+  return edges;
+}
+
+}  // namespace sparseloom::training

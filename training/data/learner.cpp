@@ -1,0 +1,192 @@
+#include "training/data/learner.h"
+
+#include <algorithm>
+
+#include "training/data/labels.h"
+
+namespace sparseloom::training {
+namespace {
+
+/// A history repeats the ids of another feature if that reads its column into its table.
+bool repeats_ids(const FeatureSpec& feature, const DataSpec& spec) {
+  return feature.type == FeatureType::kHistory &&
+         std::ranges::any_of(spec.features, [&](const FeatureSpec& other) {
+           return other.type == FeatureType::kId && other.columns == feature.columns &&
+                  other.info.table == feature.info.table;
+         });
+}
+
+std::span<const int32_t> ids_of(const Column& column, int32_t row) {
+  const std::span ids(column.ids);
+  return column.offsets.empty()
+             ? ids.subspan(row, 1)
+             : ids.subspan(column.offsets[row], column.offsets[row + 1] - column.offsets[row]);
+}
+
+}  // namespace
+
+Learner::Learner(Encoding& encoding, Sightings sightings)
+    : encoding_(encoding),
+      spec_(encoding.spec),
+      sightings_(std::move(sightings)),
+      quantiles_(spec_.features.size()),
+      class_counts_(sightings_.classes.size()),
+      held_out_counts_(sightings_.classes.size()) {
+  for (const Vocabulary& ids : sightings_.ids) {
+    ids_.emplace_back(ids.size());
+  }
+  for (const FeatureSpec& feature : spec_.features) {
+    moments_.emplace_back(feature.columns.size());
+  }
+}
+
+bool Learner::has_vocabulary(const FeatureSpec& feature) const {
+  return feature.type != FeatureType::kNumber && feature.type != FeatureType::kBuckets &&
+         spec_.tables[feature.info.table].hash_buckets == 0;
+}
+
+void Learner::observe(const Rows& rows) {
+  // In a graph, the features of every node take part in training.
+  const auto positions = positions_where(
+      rows.size, [&](int32_t row) { return spec_.graph || rows.splits[row] == Split::kTrain; });
+  for (size_t index = 0; index < spec_.features.size(); ++index) {
+    observe_feature(index, rows, positions);
+  }
+  for (size_t row = 0; row < rows.labels.size(); ++row) {
+    const bool trains = rows.splits[row] == Split::kTrain;
+    if (spec_.label.has_classes() && rows.splits[row] != kNoSplit) {
+      ++(trains ? class_counts_ : held_out_counts_)[static_cast<size_t>(rows.labels[row])];
+    } else if (trains) {
+      label_moments_.add(rows.labels[row]);
+    }
+  }
+}
+
+void Learner::observe_feature(size_t index, const Rows& rows, std::span<const int32_t> positions) {
+  const FeatureSpec& feature = spec_.features[index];
+  const Column& column = rows.features[index];
+  if (has_vocabulary(feature) && !repeats_ids(feature, spec_)) {
+    std::vector<int32_t>& counts = ids_[feature.info.table];
+    const int64_t enough = spec_.tables[feature.info.table].min_count;
+    for (const int32_t row : positions) {
+      for (const int32_t id : ids_of(column, row)) {
+        counts[id] += counts[id] < enough ? 1 : 0;
+      }
+    }
+  }
+  if (feature.type == FeatureType::kHistory) {
+    auto& events = encoding_.features[index].events;
+    for (const int32_t row : positions) {
+      if (const auto item = ids_of(column, row); !item.empty() && column.users[row] != 0) {
+        events.push_back(
+            {column.users[row], rows.times[row], static_cast<int32_t>(events.size()), item[0]});
+      }
+    }
+  }
+  const size_t width = column.raw_numbers.size() / rows.size;
+  for (size_t i = 0; i < width; ++i) {
+    for (const int32_t row : positions) {
+      if (const double value = column.raw_numbers[row * width + i]; !std::isnan(value)) {
+        feature.type == FeatureType::kNumber ? moments_[index][i].add(value)
+                                             : quantiles_[index].add(value);
+      }
+    }
+  }
+}
+
+void Learner::finish() {
+  for (size_t table = 0; table < ids_.size(); ++table) {
+    finish_table(table);
+  }
+  for (size_t index = 0; index < spec_.features.size(); ++index) {
+    finish_feature(index);
+  }
+  finish_labels();
+  encoding_.describe();
+}
+
+void Learner::finish_table(size_t table) {
+  const Vocabulary seen = std::exchange(sightings_.ids[table], {});
+  for (int32_t id = 0; id < seen.size(); ++id) {
+    const bool kept = ids_[table][id] >= spec_.tables[table].min_count;
+    ids_[table][id] = kept ? encoding_.vocabularies[table].add(seen[id]) + 1 : 0;
+  }
+}
+
+void Learner::finish_feature(size_t index) {
+  const FeatureSpec& feature = spec_.features[index];
+  FeatureEncoding& learned = encoding_.features[index];
+  const int64_t table = feature.info.table;
+  if (feature.type == FeatureType::kNumber) {
+    for (const Moments& moments : moments_[index]) {
+      const double stddev = moments.stddev() > 0 ? moments.stddev() : 1;
+      learned.scales.push_back(feature.standardize ? FeatureEncoding::Scale{moments.mean(), stddev}
+                                                   : FeatureEncoding::Scale{});
+    }
+  } else if (feature.type == FeatureType::kBuckets) {
+    learned.boundaries = quantiles_[index].boundaries(feature.buckets);
+    const size_t count = learned.boundaries.size() + 1;
+    for (size_t bucket = 0; bucket <= count; ++bucket) {
+      const std::string id =
+          concat(feature.info.name, "=", bucket < count ? concat("bucket ", bucket) : "missing");
+      if (spec_.tables[table].hash_buckets == 0) {
+        encoding_.vocabularies[table].add(id);
+      }
+      learned.bucket_rows.push_back(encoding_.rows_of(table, std::array{std::string_view(id)})[0]);
+    }
+  } else if (feature.type == FeatureType::kHistory) {
+    std::sort(learned.events.begin(), learned.events.end());
+    for (FeatureEncoding::Event& event : learned.events) {
+      event.item = has_vocabulary(feature) ? ids_[table][event.item] : event.item;
+    }
+  }
+}
+
+void Learner::finish_labels() {
+  double mean = label_moments_.mean();
+  double stddev = label_moments_.stddev();
+  if (spec_.label.has_classes()) {
+    // A class must not go missing because a fraction happened to take all of its rows.
+    std::vector<int64_t> counts = class_counts_;
+    for (size_t i = 0; i < counts.size() && spec_.split_column.empty(); ++i) {
+      counts[i] = std::max<int64_t>(counts[i], held_out_counts_[i] > 0 ? 1 : 0);
+    }
+    encoding_.classes = choose_classes(sightings_.classes, counts, spec_);
+    double total = 0, sum = 0, squares = 0;
+    for (int32_t i = 0; i < sightings_.classes.size(); ++i) {
+      const double number =
+          class_numbers_.emplace_back(encoding_.classes.find(sightings_.classes[i]));
+      total += static_cast<double>(class_counts_[i]);
+      sum += static_cast<double>(class_counts_[i]) * number;
+      squares += static_cast<double>(class_counts_[i]) * number * number;
+    }
+    mean = sum / total;
+    stddev = std::sqrt(std::fmax(squares / total - mean * mean, 0));
+  }
+  encoding_.schema.label_mean = mean;
+  encoding_.schema.label_stddev = stddev;
+}
+
+void Learner::renumber(Rows& rows) const {
+  for (size_t index = 0; index < spec_.features.size(); ++index) {
+    if (const FeatureSpec& feature = spec_.features[index]; has_vocabulary(feature)) {
+      for (int32_t& id : rows.features[index].ids) {
+        id = ids_[feature.info.table][id];
+      }
+    }
+  }
+  for (size_t row = 0; row < rows.labels.size() && spec_.label.has_classes(); ++row) {
+    if (rows.splits[row] == kNoSplit) {
+      rows.labels[row] = NAN;
+      continue;
+    }
+    const auto seen = static_cast<int32_t>(rows.labels[row]);
+    if (class_numbers_[seen] == Vocabulary::kUnknown) {
+      throw UserError(rows.source.at(rows.lines[row]), ", column ", quote(spec_.label.column), ": ",
+                      quote(sightings_.classes[seen]), " is a label that training never saw");
+    }
+    rows.labels[row] = class_numbers_[seen];
+  }
+}
+
+}  // namespace sparseloom::training

@@ -1,0 +1,40 @@
+// Learning an Encoding from parsed rows.
+#pragma once
+
+#include "training/data/parser.h"
+#include "training/data/statistics.h"
+
+namespace sparseloom::training {
+
+/// Sees all rows of the training files through observe(), and after finish() through renumber().
+class Learner {
+ public:
+  Learner(Encoding& encoding, Sightings sightings);
+
+  void observe(const Rows& rows);
+  /// Fills in the encoding.
+  void finish();
+  /// Turns the numbers that ids and classes had as sightings into table rows and final classes.
+  void renumber(Rows& rows) const;
+
+ private:
+  void observe_feature(size_t index, const Rows& rows, std::span<const int32_t> positions);
+  void finish_table(size_t table);
+  void finish_feature(size_t index);
+  void finish_labels();
+  bool has_vocabulary(const FeatureSpec& feature) const;
+
+  Encoding& encoding_;
+  const DataSpec& spec_;
+  Sightings sightings_;
+  /// For each table and sighted id: its count, and after finish() its row.
+  std::vector<std::vector<int32_t>> ids_;
+  std::vector<std::vector<Moments>> moments_;
+  std::vector<Quantiles> quantiles_;
+  std::vector<int64_t> class_counts_;
+  std::vector<int64_t> held_out_counts_;
+  std::vector<int32_t> class_numbers_;
+  Moments label_moments_;
+};
+
+}  // namespace sparseloom::training

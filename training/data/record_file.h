@@ -1,0 +1,57 @@
+// The container behind the encoder's file and the cache.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "training/data/archive.h"
+
+namespace sparseloom::training {
+
+/// Checksummed records, then a trailer with the format's version and the place of the last record.
+/// A new file has no name until publish(), so a crash leaves nothing half-written under one.
+class RecordFile {
+ public:
+  struct Place {
+    int64_t offset = 0;
+    int64_t size = 0;
+    uint64_t checksum = 0;
+  };
+
+  static RecordFile create(const std::filesystem::path& folder);
+  /// Throws UserError if the file is missing, damaged or of another version.
+  static RecordFile open(const std::filesystem::path& file);
+
+  template <typename... T>
+  Place append(const T&... values) {
+    ArchiveWriter writer;
+    writer(values...);
+    return append_bytes(writer.bytes);
+  }
+
+  /// May be called from several threads.
+  template <typename... T>
+  void read(const Place& place, T&... values) const {
+    const std::string bytes = read_bytes(place);
+    ArchiveReader{bytes}(values...);
+  }
+
+  /// Throws UserError if the record is damaged.
+  std::string read_bytes(const Place& place) const;
+  const Place& last() const { return last_; }
+
+  /// Gives the file its name, in the folder where it was created. `durable` waits for the disk.
+  void publish(const std::filesystem::path& file, bool durable);
+
+ private:
+  RecordFile(int descriptor, std::string name);
+  Place append_bytes(std::string_view bytes);
+  void write(std::string_view bytes);
+
+  std::shared_ptr<const int> descriptor_;
+  std::string name_;
+  int64_t size_ = 0;
+  Place last_;
+};
+
+}  // namespace sparseloom::training

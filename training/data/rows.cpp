@@ -1,0 +1,97 @@
+#include "training/data/rows.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace sparseloom::training {
+namespace {
+
+template <typename T>
+void append_fixed(std::vector<T>& to, const std::vector<T>& from, int64_t from_rows,
+                  std::span<const int32_t> positions) {
+  if (from.empty()) {
+    return;
+  }
+  const size_t width = from.size() / from_rows;
+  to.resize(to.size() + positions.size() * width);
+  T* out = to.data() + to.size() - positions.size() * width;
+  if (width == 1) {
+    std::ranges::transform(positions, out, [&](int32_t position) { return from[position]; });
+    return;
+  }
+  for (const int32_t position : positions) {
+    out = std::copy_n(from.data() + position * width, width, out);
+  }
+}
+
+void append_bags(Column& to, const Column& from, std::span<const int32_t> positions) {
+  if (to.offsets.empty()) {
+    to.offsets.push_back(0);
+  }
+  for (const int32_t position : positions) {
+    const int64_t first = from.offsets[position];
+    const int64_t last = from.offsets[position + 1];
+    to.ids.insert(to.ids.end(), from.ids.begin() + first, from.ids.begin() + last);
+    if (!from.weights.empty()) {
+      to.weights.insert(to.weights.end(), from.weights.begin() + first,
+                        from.weights.begin() + last);
+    }
+    to.offsets.push_back(std::ssize(to.ids));
+  }
+}
+
+}  // namespace
+
+void Rows::append(const Rows& other, std::span<const int32_t> positions) {
+  const auto add = [&](auto& to, const auto& from) {
+    append_fixed(to, from, other.size, positions);
+  };
+  features.resize(other.features.size());
+  for (size_t i = 0; i < features.size(); ++i) {
+    const Column& from = other.features[i];
+    if (from.offsets.empty()) {
+      add(features[i].ids, from.ids);
+    } else {
+      append_bags(features[i], from, positions);
+    }
+    add(features[i].numbers, from.numbers);
+    add(features[i].raw_numbers, from.raw_numbers);
+    add(features[i].users, from.users);
+  }
+  copied.resize(other.copied.size());
+  for (size_t i = 0; i < copied.size(); ++i) {
+    add(copied[i], other.copied[i]);
+  }
+  add(labels, other.labels);
+  add(weights, other.weights);
+  add(splits, other.splits);
+  add(times, other.times);
+  add(lines, other.lines);
+  source = other.source;
+  size += std::ssize(positions);
+}
+
+void Rows::append(const Rows& other) { append(other, positions_between(0, other.size)); }
+
+Rows Rows::select(std::span<const int32_t> positions) const {
+  Rows selected;
+  selected.append(*this, positions);
+  return selected;
+}
+
+void Rows::clear() {
+  const auto clear_all = [](auto&... vectors) { (vectors.clear(), ...); };
+  for (Column& column : features) {
+    column.fields(clear_all);
+  }
+  clear_all(labels, weights, splits, copied, times, lines);
+  size = 0;
+}
+
+std::vector<int32_t> positions_between(int64_t first, int64_t last) {
+  std::vector<int32_t> positions(last - first);
+  std::iota(positions.begin(), positions.end(), static_cast<int32_t>(first));
+  return positions;
+}
+
+}  // namespace sparseloom::training

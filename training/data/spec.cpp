@@ -1,0 +1,301 @@
+#include "training/data/spec.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "training/data/values/date.h"
+#include "training/data/vocabulary.h"
+
+namespace sparseloom::training {
+namespace {
+
+constexpr int64_t kMaxSequenceLength = 65'536;
+constexpr int64_t kMaxBuckets = 10'000;
+
+struct TypeEntry {
+  std::string name;
+  FeatureType type;
+  FeatureKind kind;
+  Node::Names keys;
+};
+
+const std::vector<TypeEntry> kTypes = {
+    {"id", FeatureType::kId, FeatureKind::kId, {"table", "column"}},
+    {"bag",
+     FeatureType::kBag,
+     FeatureKind::kBag,
+     {"table", "column", "separator", "weights", "weight_separator", "max_sequence_length",
+      "pooled"}},
+    {"cross", FeatureType::kCross, FeatureKind::kId, {"table", "columns"}},
+    {"date", FeatureType::kDate, FeatureKind::kBag, {"table", "column", "parts"}},
+    {"history",
+     FeatureType::kHistory,
+     FeatureKind::kBag,
+     {"table", "column", "user", "length", "max_sequence_length", "pooled"}},
+    {"buckets", FeatureType::kBuckets, FeatureKind::kId, {"table", "column", "buckets"}},
+    {"number",
+     FeatureType::kNumber,
+     FeatureKind::kNumbers,
+     {"column", "columns", "transform", "missing_flag"}},
+};
+
+std::string filled_text_or(const Node& node, const std::string& fallback = "") {
+  if (node && node.text().empty()) {
+    node.fail("must not be empty");
+  }
+  return node.text_or(fallback);
+}
+
+Node::Names some_texts(const Node& node) {
+  Node::Names texts = node.required().texts();
+  if (texts.empty() || std::ranges::any_of(texts, &std::string::empty)) {
+    node.fail("must not be empty");
+  }
+  return texts;
+}
+
+/// With no "type", a feature is an id, or a bag if it has one of a bag's keys.
+const TypeEntry& feature_type(const Node& node) {
+  Node::Names names;
+  for (const TypeEntry& entry : kTypes) {
+    names.push_back(entry.name);
+  }
+  const bool bag_keys = std::ranges::any_of(node.members(), [](const Node& member) {
+    const auto has = [&](const Node::Names& keys) {
+      return std::ranges::count(keys, member.key());
+    };
+    return !has(kTypes[0].keys) && !has(kModelFeatureKeys);
+  });
+  const std::string name = node["type"].choice_or(bag_keys ? "bag" : "id", names);
+  const TypeEntry& entry = *std::ranges::find(kTypes, name, &TypeEntry::name);
+  Node::Names keys = entry.keys;
+  keys.emplace_back("type");
+  node.allow_keys(keys, kModelFeatureKeys);
+  return entry;
+}
+
+FeatureSpec parse_feature(const Node& node, const Node::Names& tables) {
+  const TypeEntry& entry = feature_type(node);
+  FeatureSpec feature{.info = {node.key(), entry.kind}, .type = entry.type, .path = node.path()};
+  if (node["column"] && node["columns"]) {
+    node.fail(R"(has both "column" and "columns")");
+  }
+  feature.columns = node["columns"] || entry.type == FeatureType::kCross
+                        ? some_texts(node["columns"])
+                        : Node::Names{filled_text_or(node["column"], node.key())};
+
+  if (entry.type == FeatureType::kNumber) {
+    const auto transform =
+        node["transform"].choice_or("standardize", {"standardize", "log", "none"});
+    feature.logarithm = transform == "log";
+    feature.standardize = transform != "none";
+    feature.missing_flag = node["missing_flag"].boolean_or(false);
+    feature.info.width = std::ssize(feature.columns) * (feature.missing_flag ? 2 : 1);
+    return feature;
+  }
+  if (!node["table"]) {
+    node.fail(R"(needs a "table", or "type": "number")");
+  }
+  feature.info.table = std::ranges::find(tables, node["table"].choice(tables)) - tables.begin();
+  feature.info.max_sequence_length =
+      node["max_sequence_length"].integer_or(0, 1, kMaxSequenceLength);
+  feature.info.pooled = node["pooled"].boolean_or(true);
+  feature.separator = filled_text_or(node["separator"], feature.separator);
+  feature.weight_separator = filled_text_or(node["weight_separator"]);
+  feature.weights_column = filled_text_or(node["weights"]);
+  feature.buckets = node["buckets"].integer_or(32, 2, kMaxBuckets);
+  feature.length = node["length"].integer_or(20, 1, kMaxSequenceLength);
+  if (node["weights"] && node["weight_separator"]) {
+    node.fail(R"(has both "weights" and "weight_separator")");
+  }
+  if (node["max_sequence_length"] &&
+      (node["weights"] || node["weight_separator"] || !feature.info.pooled)) {
+    node["max_sequence_length"].fail(R"(goes with neither weights nor "pooled": false)");
+  }
+  if (entry.type == FeatureType::kHistory) {
+    feature.user_column = filled_text_or(node["user"].required());
+  }
+  for (const Node& part : node["parts"].one_or_more()) {
+    feature.date_parts.push_back(part.choice(kDateParts));
+  }
+  if (feature.date_parts.empty()) {
+    feature.date_parts = {"month", "weekday", "hour"};
+  }
+  return feature;
+}
+
+TableSpec parse_table(const Node& node) {
+  if (node["min_count"] && node["hash_buckets"]) {
+    node["min_count"].fail("does not go with hash_buckets, which keeps no vocabulary");
+  }
+  return {node.key(), node["min_count"].integer_or(1, 1, Vocabulary::kMaxSize),
+          node["hash_buckets"].integer_or(0, 1, Vocabulary::kMaxSize)};
+}
+
+SplitSpec parse_split(const Node& node) {
+  if (!node.is_number()) {
+    return {.files = node ? some_texts(node) : Node::Names{}};
+  }
+  if (node.number(0) >= 1) {
+    node.fail("must be a file, or a fraction below 1, but is ", node.dump());
+  }
+  return {.fraction = node.number()};
+}
+
+LabelSpec parse_label(const Node& data, Task task) {
+  LabelSpec label{
+      filled_text_or(task == Task::kUnlabeled ? data["label"] : data["label"].required()), task};
+  label.skip_unlabeled = data["skip_unlabeled"].boolean_or(false);
+  if (const Node threshold = data["threshold"]) {
+    if (task == Task::kMulticlass) {
+      threshold.fail("makes a label of 0 or 1, which needs the loss binary_cross_entropy");
+    }
+    label.threshold = threshold.number();
+  }
+  if (const Node positive = data["positive"]) {
+    if (!label.has_classes() || task == Task::kMulticlass) {
+      positive.fail("needs the loss binary_cross_entropy, and no data.threshold");
+    }
+    label.positive = positive.is_text() ? filled_text_or(positive) : positive.dump();
+  }
+  return label;
+}
+
+GraphSpec parse_graph(const Node& node) {
+  node.allow_keys({"edges", "node", "source", "target", "weight"});
+  GraphSpec graph{some_texts(node["edges"]), filled_text_or(node["node"]),
+                  filled_text_or(node["source"]), filled_text_or(node["target"])};
+  if (node["weight"].is_text()) {
+    graph.weight = filled_text_or(node["weight"]);
+  } else {
+    graph.weighted = node["weight"].boolean_or(true);
+  }
+  return graph;
+}
+
+FileOptions parse_file_options(const Node& data) {
+  FileOptions options{filled_text_or(data["separator"]), filled_text_or(data["encoding"]),
+                      data["columns"].texts(), data["quoted"].boolean_or(true)};
+  const std::string& separator = options.separator;
+  if ((separator.size() > 1 && separator != "::") ||
+      separator.find_first_of(std::string_view("\"\r\n\0", 4)) != std::string::npos) {
+    data["separator"].fail(R"(must be one character, such as "\t", or "::", but is )",
+                           quote(separator));
+  }
+  return options;
+}
+
+Spelling parse_spelling(const Node& data) {
+  Spelling spelling;
+  if (data["missing"]) {
+    spelling.missing = MissingValues(data["missing"].texts());
+  }
+  if (data["decimal"]) {
+    spelling.decimal_comma = data["decimal"].choice({".", ","}) == ",";
+  }
+  if (data["date_order"]) {
+    spelling.day_first = data["date_order"].choice({"day_first", "month_first"}) == "day_first";
+  }
+  return spelling;
+}
+
+std::string settings_text(const Node& config) {
+  Json settings = {{"data", config["data"].json()}};
+  for (const Node& feature : config["features"].members()) {
+    Json& kept = settings["features"][feature.key()] = feature.json();
+    for (const std::string& key : kModelFeatureKeys) {
+      kept.erase(key);
+    }
+  }
+  for (const Node& table : config["tables"].members()) {
+    Json& kept = settings["tables"][table.key()] = Json::object();
+    for (const std::string& key : kVocabularyKeys) {
+      if (table[key]) {
+        kept[key] = table[key].json();
+      }
+    }
+  }
+  return Node(std::move(settings)).dump();
+}
+
+/// The rules that join several keys.
+void check_together(const DataSpec& spec, const Node& config) {
+  const Node data = config["data"];
+  if (spec.splits[1].fraction + spec.splits[2].fraction >= 1) {
+    data["test"].fail("and data.valid leave no rows for training");
+  }
+  if (spec.split_by_time && spec.time_column.empty()) {
+    data["split_by_time"].fail("needs data.time, the column to order the rows by");
+  }
+  for (const char* split : {"valid", "test"}) {
+    if (spec.graph && data[split] && !data[split].is_number()) {
+      data[split].fail("cannot be a file for a graph; use a fraction, or a column in data.split");
+    }
+  }
+  if (spec.features.empty()) {
+    config["features"].fail("must name at least one feature");
+  }
+  for (const FeatureSpec& feature : spec.features) {
+    const Node node = config["features"][feature.info.name];
+    if (feature.type == FeatureType::kHistory) {
+      if (spec.time_column.empty()) {
+        node.fail("a history needs data.time, the column that says when each row happened");
+      }
+    } else if (std::ranges::count(feature.columns, spec.label.column) > 0) {
+      node.fail("reads the label column ", quote(spec.label.column));
+    }
+  }
+  for (int64_t table = 0; table < std::ssize(spec.tables); ++table) {
+    if (std::ranges::none_of(spec.features, [&](auto& f) { return f.info.table == table; })) {
+      config["tables"][spec.tables[table].name].fail("no feature uses this table");
+    }
+  }
+}
+
+}  // namespace
+
+DataSpec::DataSpec(const Node& config, Task task) {
+  const Node data = config["data"].required().allow_keys(
+      {"train",      "valid",   "test",      "label",     "split",    "split_by_time",
+       "seed",       "time",    "weight",    "threshold", "positive", "skip_unlabeled",
+       "graph",      "columns", "separator", "encoding",  "quoted",   "decimal",
+       "date_order", "missing", "cache"});
+  splits = {SplitSpec{some_texts(data["train"])}, parse_split(data["valid"]),
+            parse_split(data["test"])};
+  split_column = filled_text_or(data["split"]);
+  split_by_time = data["split_by_time"].boolean_or(false);
+  seed = data["seed"].integer_or(0, 0);
+  cache = filled_text_or(data["cache"]);
+  files = parse_file_options(data);
+  spelling = parse_spelling(data);
+  label = parse_label(data, task);
+  weight_column = filled_text_or(data["weight"]);
+  time_column = filled_text_or(data["time"]);
+  if (data["graph"]) {
+    graph = parse_graph(data["graph"]);
+  }
+
+  Node::Names table_names;
+  for (const Node& table : config["tables"].members()) {
+    tables.push_back(parse_table(table));
+    table_names.push_back(table.key());
+  }
+  for (const Node& feature : config["features"].members()) {
+    features.push_back(parse_feature(feature, table_names));
+  }
+  check_together(*this, config);
+  settings = settings_text(config);
+}
+
+std::vector<std::pair<std::string, std::vector<std::string>>> data_paths(const Node& config) {
+  const Node data = config["data"];
+  std::vector<std::pair<std::string, std::vector<std::string>>> paths;
+  for (const Node& node : {data["train"], data["valid"], data["test"], data["graph"]["edges"]}) {
+    if (node && !node.is_number()) {
+      paths.emplace_back(node.path(), some_texts(node));
+    }
+  }
+  return paths;
+}
+
+}  // namespace sparseloom::training

@@ -1,0 +1,96 @@
+// The config's `data` and `features`, checked.
+#pragma once
+
+#include <array>
+
+#include "training/config/node.h"
+#include "training/data/files/table.h"
+#include "training/data/schema.h"
+#include "training/data/values/quantities.h"
+
+namespace sparseloom::training {
+
+inline constexpr std::array<const char*, 3> kSplitNames = {"train", "valid", "test"};
+
+enum class FeatureType { kId, kBag, kCross, kDate, kHistory, kBuckets, kNumber };
+
+struct FeatureSpec {
+  FeatureInfo info;
+  FeatureType type = FeatureType::kId;
+  std::string path;
+  std::vector<std::string> columns;  ///< several for a cross or for numbers
+
+  std::string separator = "|";  // bags
+  std::string weight_separator;
+  std::string weights_column;
+
+  std::vector<std::string> date_parts;
+
+  std::string user_column;  // histories
+  int64_t length = 0;
+
+  int64_t buckets = 0;
+
+  bool logarithm = false;  // numbers
+  bool standardize = false;
+  bool missing_flag = false;
+};
+
+struct TableSpec {
+  std::string name;
+  int64_t min_count = 1;
+  int64_t hash_buckets = 0;
+};
+
+struct LabelSpec {
+  std::string column;  ///< empty without labels
+  Task task = Task::kUnlabeled;
+  std::optional<double> threshold;
+  std::string positive;
+  bool skip_unlabeled = false;
+
+  bool has_classes() const { return !column.empty() && task != Task::kRegression && !threshold; }
+};
+
+/// Where a split's rows come from: files of its own, or a fraction of the training files.
+struct SplitSpec {
+  std::vector<std::string> files;
+  double fraction = 0;
+};
+
+struct GraphSpec {
+  std::vector<std::string> edges;
+  std::string node;  ///< without it, a node's id is its position
+  std::string source;
+  std::string target;
+  std::string weight;
+  bool weighted = true;
+};
+
+struct DataSpec {
+  DataSpec(const Node& config, Task task);
+
+  /// The JSON that gives this spec again. It leaves out the keys that are the model's.
+  std::string settings;
+
+  std::array<SplitSpec, 3> splits;
+  std::string split_column;
+  bool split_by_time = false;
+  uint64_t seed = 0;
+  std::string cache;
+
+  FileOptions files;
+  Spelling spelling;
+  LabelSpec label;
+  std::string weight_column;
+  std::string time_column;
+  std::optional<GraphSpec> graph;
+
+  std::vector<TableSpec> tables;
+  std::vector<FeatureSpec> features;
+};
+
+/// The paths under each key of `data` that names files.
+std::vector<std::pair<std::string, std::vector<std::string>>> data_paths(const Node& config);
+
+}  // namespace sparseloom::training

@@ -1,0 +1,31 @@
+// Holding out fractions of the training files.
+#pragma once
+
+#include "training/data/hash.h"
+#include "training/data/rows.h"
+#include "training/data/spec.h"
+
+namespace sparseloom::training {
+
+/// Sees all rows through count(), then all again, in the same order, through assign(). A copy made
+/// before the first assign() repeats the same choices.
+class Splitter {
+ public:
+  explicit Splitter(const DataSpec& spec) : spec_(&spec), random_(spec.seed) {}
+
+  void count(const Rows& rows);
+  /// Works out the sizes of the splits.
+  void plan();
+  /// Moves some of the rows that are marked kTrain to the other splits.
+  void assign(Rows& rows);
+
+ private:
+  const DataSpec* spec_;
+  Random random_;
+  std::array<int64_t, 4> marked_ = {};
+  std::array<int64_t, 3> left_ = {};  ///< rows still to be given to each split
+  std::vector<double> times_;
+  std::array<double, 3> first_time_ = {};
+};
+
+}  // namespace sparseloom::training

@@ -1,0 +1,78 @@
+// The spellings of a cell's text.
+#pragma once
+
+#include <bitset>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace sparseloom::training {
+
+inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
+bool is_integer(std::string_view text);
+std::string lower_case(std::string_view text);
+
+/// Removes white space, no-break spaces included, from both ends.
+std::string_view trim(std::string_view text);
+
+/// trim() for a delimited file, where quotes that follow a space are still around the value.
+inline std::string_view trim_field(std::string_view text) {
+  const auto is_visible = [](unsigned char c) { return c > ' ' && c < 0x80; };
+  if (text.empty() || (is_visible(text.front()) && is_visible(text.back()))) {
+    return text;
+  }
+  const std::string_view trimmed = trim(text);
+  const bool quoted =
+      text[0] == ' ' && trimmed.size() > 1 && trimmed.front() == '"' && trimmed.back() == '"';
+  return quoted ? trimmed.substr(1, trimmed.size() - 2) : trimmed;
+}
+
+/// "7" for "7.0"; any other text as it is.
+std::string_view without_zero_fraction(std::string_view text);
+
+/// 1, true, yes and the like; 0, false, no and the like; otherwise nothing.
+std::optional<bool> parse_yes_no(std::string_view text);
+
+/// Calls visit() on each trimmed part, empty ones included.
+template <typename Visit>
+void for_each_part(std::string_view text, std::string_view separator, const Visit& visit) {
+  while (true) {
+    const size_t end = separator.size() == 1 ? text.find(separator[0]) : text.find(separator);
+    visit(trim(text.substr(0, end)));
+    if (end == std::string_view::npos) {
+      return;
+    }
+    text.remove_prefix(end + separator.size());
+  }
+}
+
+/// The spellings of a missing value. An empty cell is always one.
+class MissingValues {
+ public:
+  MissingValues();  ///< the usual ones
+  explicit MissingValues(std::vector<std::string> spellings);
+
+  bool contains(std::string_view cell) const {
+    return cell.empty() || (first_bytes_[static_cast<unsigned char>(cell[0])] && is_listed(cell));
+  }
+
+  /// A cell as an id: "" if missing, and one spelling of true and of false, since formats differ.
+  std::string_view id(std::string_view cell) const {
+    if (contains(cell)) {
+      return "";
+    }
+    if (cell == "True" || cell == "TRUE") {
+      return "true";
+    }
+    return cell == "False" || cell == "FALSE" ? "false" : cell;
+  }
+
+ private:
+  bool is_listed(std::string_view cell) const;
+
+  std::vector<std::string> spellings_;
+  std::bitset<256> first_bytes_;
+};
+
+}  // namespace sparseloom::training

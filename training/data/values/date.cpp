@@ -1,0 +1,205 @@
+#include "training/data/values/date.h"
+
+#include <array>
+#include <chrono>
+#include <cmath>
+#include <tuple>
+
+#include "training/data/values/cell.h"
+#include "training/data/values/number.h"
+
+namespace sparseloom::training {
+namespace {
+
+namespace chrono = std::chrono;
+
+constexpr double kDay = 86400;
+constexpr size_t kMaxDateBytes = 64;
+constexpr std::array<std::string_view, 12> kMonths = {
+    "january", "february", "march",     "april",   "may",      "june",
+    "july",    "august",   "september", "october", "november", "december"};
+constexpr std::array<std::string_view, 7> kWeekdays = {
+    "monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"};
+
+std::optional<double> midnight(int year, int month, int day) {
+  if (year > 9999 || month > 12 || day > 31) {
+    return std::nullopt;
+  }
+  const chrono::year_month_day date = chrono::year(year) / month / day;
+  if (!date.ok()) {
+    return std::nullopt;
+  }
+  return kDay * static_cast<double>(chrono::sys_days(date).time_since_epoch().count());
+}
+
+/// Reads lower-case text from left to right. A method that finds nothing takes nothing.
+class Scanner {
+ public:
+  struct Number {
+    int value = 0;
+    int digits = 0;
+  };
+
+  explicit Scanner(std::string_view text) : rest_(text) {}
+
+  bool done() const { return rest_.empty(); }
+
+  bool take(std::string_view word) {
+    const bool found = rest_.starts_with(word);
+    rest_.remove_prefix(found ? word.size() : 0);
+    return found;
+  }
+
+  void skip(std::string_view characters) {
+    rest_.remove_prefix(std::min(rest_.find_first_not_of(characters), rest_.size()));
+  }
+
+  Number number(int max_digits) {
+    Number number;
+    for (; number.digits < max_digits && !done() && is_digit(rest_[0]); rest_.remove_prefix(1)) {
+      number = {10 * number.value + (rest_[0] - '0'), number.digits + 1};
+    }
+    return number;
+  }
+
+  /// The position, from 1, of the name of which three or more letters come next; or 0.
+  template <size_t Count>
+  int name(const std::array<std::string_view, Count>& names) {
+    const auto word = rest_.substr(0, rest_.find_first_not_of("abcdefghijklmnopqrstuvwxyz"));
+    for (size_t i = 0; i < Count && word.size() >= 3; ++i) {
+      if (names[i].starts_with(word)) {
+        take(word);
+        return static_cast<int>(i) + 1;
+      }
+    }
+    return 0;
+  }
+
+ private:
+  std::string_view rest_;
+};
+
+std::optional<double> scan_day(Scanner& scanner, bool day_first) {
+  scanner.name(kWeekdays);
+  scanner.skip(", ");
+  std::vector<Scanner::Number> numbers;
+  int named_month = 0;
+  for (int field = 0; field < 3; ++field) {
+    if (field > 0) {
+      day_first |= scanner.take(".");  // Dots are not used with the month first.
+      scanner.skip("-/, ");
+    }
+    if (const int month = named_month == 0 ? scanner.name(kMonths) : 0) {
+      named_month = month;
+    } else if (numbers.emplace_back(scanner.number(4)).digits == 0) {
+      return std::nullopt;
+    } else {
+      std::ignore =
+          scanner.take("st") || scanner.take("nd") || scanner.take("rd") || scanner.take("th");
+    }
+  }
+  if (numbers[0].digits == 4) {
+    return midnight(numbers[0].value, named_month > 0 ? named_month : numbers[1].value,
+                    numbers.back().value);
+  }
+  auto [year, year_digits] = numbers.back();
+  if (year_digits == 2) {
+    year += year < 69 ? 2000 : 1900;
+  } else if (year_digits != 4) {
+    return std::nullopt;
+  }
+  if (named_month > 0) {
+    return midnight(year, named_month, numbers[0].value);
+  }
+  return midnight(year, numbers[day_first ? 1 : 0].value, numbers[day_first ? 0 : 1].value);
+}
+
+std::optional<double> scan_clock(Scanner& scanner) {
+  auto [hour, hour_digits] = scanner.number(2);
+  const Scanner::Number minute = scanner.take(":") ? scanner.number(2) : Scanner::Number{};
+  double second = scanner.take(":") ? scanner.number(2).value : 0;
+  if (scanner.take(".") || scanner.take(",")) {
+    const Scanner::Number fraction = scanner.number(9);
+    second += fraction.value / std::pow(10.0, fraction.digits);
+  }
+  scanner.skip(" \u202F");
+  if (const bool afternoon = scanner.take("pm"); afternoon || scanner.take("am")) {
+    hour = hour > 12 ? hour : hour % 12 + (afternoon ? 12 : 0);
+  }
+  if (hour_digits == 0 || minute.digits != 2 || hour > 24 || minute.value > 59 || second >= 61) {
+    return std::nullopt;
+  }
+  return 3600 * hour + 60 * minute.value + second;
+}
+
+double scan_utc_offset(Scanner& scanner) {
+  scanner.skip(" ");
+  std::ignore = scanner.take("z") || scanner.take("utc") || scanner.take("gmt");
+  const int sign = scanner.take("+") ? 1 : scanner.take("-") ? -1 : 0;
+  if (sign == 0) {
+    return 0;
+  }
+  const int hours = scanner.number(2).value;
+  scanner.take(":");
+  return sign * (3600 * hours + 60 * scanner.number(2).value);
+}
+
+std::optional<double> parse_written(std::string_view text, bool day_first, bool in_utc) {
+  if (text.size() > kMaxDateBytes) {
+    return std::nullopt;
+  }
+  const std::string lower = lower_case(text);
+  Scanner scanner(lower);
+  const std::optional<double> day = scan_day(scanner, day_first);
+  if (!day || scanner.done()) {
+    return day;
+  }
+  scanner.skip("t, ");
+  const std::optional<double> clock = scan_clock(scanner);
+  const double offset = scan_utc_offset(scanner);
+  if (!clock || !scanner.done()) {
+    return std::nullopt;
+  }
+  return *day + *clock - (in_utc ? offset : 0);
+}
+
+}  // namespace
+
+std::optional<double> parse_date(std::string_view text, bool day_first) {
+  std::optional<double> number = parse_number(text, /*decimal_comma=*/false);
+  if (!number) {
+    return parse_written(text, day_first, /*in_utc=*/false);
+  }
+  if (text.size() == 8 && *number >= 1900'00'00 && *number < 2200'00'00) {
+    const auto digits = static_cast<int>(*number);
+    return midnight(digits / 10000, digits / 100 % 100, digits % 100);
+  }
+  while (std::abs(*number) > 1e11) {
+    *number /= 1000;
+  }
+  return number;
+}
+
+std::optional<double> parse_time(std::string_view text, bool day_first) {
+  const std::optional<double> number = parse_number(text, /*decimal_comma=*/false);
+  return number ? number : parse_written(text, day_first, /*in_utc=*/true);
+}
+
+int date_part(double seconds, std::string_view part) {
+  const double days = std::floor(seconds / kDay);
+  if (part == "hour") {
+    return static_cast<int>((seconds - days * kDay) / 3600);
+  }
+  const chrono::sys_days day{chrono::days(static_cast<int>(days))};
+  if (part == "weekday") {
+    return static_cast<int>(chrono::weekday(day).iso_encoding());
+  }
+  const chrono::year_month_day date(day);
+  if (part == "year") {
+    return static_cast<int>(date.year());
+  }
+  return static_cast<int>(part == "month" ? static_cast<unsigned>(date.month())
+                                          : static_cast<unsigned>(date.day()));
+}
+
+}  // namespace sparseloom::training

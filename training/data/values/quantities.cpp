@@ -1,0 +1,132 @@
+#include "training/data/values/quantities.h"
+
+#include <cmath>
+#include <limits>
+
+#include "training/data/values/date.h"
+#include "training/data/values/number.h"
+
+namespace sparseloom::training {
+namespace {
+
+/// `alternative` is a decimal comma, or the day before the month.
+std::optional<double> parse(Quantity quantity, std::string_view text, bool alternative) {
+  switch (quantity) {
+    case Quantity::kNumber:
+      return parse_number(text, alternative);
+    case Quantity::kDate:
+      return parse_date(text, alternative);
+    default:
+      return parse_time(text, alternative);
+  }
+}
+
+/// Most numbers in most files are these, and have one reading.
+std::optional<double> parse_short_integer(std::string_view text) {
+  int64_t value = 0;
+  for (const char c : text.substr(0, 15)) {
+    if (!is_digit(c)) {
+      return std::nullopt;
+    }
+    value = 10 * value + (c - '0');
+  }
+  return text.size() <= 15 ? std::optional<double>(value) : std::nullopt;
+}
+
+/// The convention that a column proves, if it holds nothing but such quantities.
+std::optional<bool> evidence(const TextColumn& column, Quantity quantity,
+                             const MissingValues& missing) {
+  bool usual = true;
+  bool alternative = true;
+  for (const std::string_view cell : column.cells) {
+    if (!missing.contains(cell) && (usual || alternative)) {
+      usual = usual && parse(quantity, cell, false);
+      alternative = alternative && parse(quantity, cell, true);
+    }
+  }
+  return usual == alternative ? std::nullopt : std::optional(alternative);
+}
+
+/// Settles the convention of a column whose cell in `row` has two readings.
+bool settle(const Block& block, size_t column, size_t row, Quantity quantity,
+            const MissingValues& missing) {
+  const std::vector<std::string_view>& cells = block.columns[column].cells;
+  for (size_t later = row; later < cells.size(); ++later) {
+    const bool alternative = parse(quantity, cells[later], true).has_value();
+    if (alternative != parse(quantity, cells[later], false).has_value()) {
+      return alternative;
+    }
+  }
+  // A point is a decimal point, except among semicolons, which go with decimal commas.
+  const bool has_point = quantity == Quantity::kNumber && cells[row].find('.') != std::string::npos;
+  if (has_point && (block.separator == ',' || block.separator == 0)) {
+    return false;
+  }
+  for (const TextColumn& other : block.columns) {
+    if (const std::optional<bool> alternative = evidence(other, quantity, missing)) {
+      return *alternative;
+    }
+  }
+  if (has_point && block.separator != ';') {
+    return false;
+  }
+  block.fail(column, row,
+             quantity == Quantity::kNumber
+                 ? R"(is ambiguous; set data.decimal to "." or ",", whichever starts a fraction)"
+                 : R"(is ambiguous; set data.date_order to "day_first" or "month_first")");
+}
+
+[[noreturn]] void refuse(const Block& block, size_t column, size_t row, Quantity quantity) {
+  const bool is_number = quantity == Quantity::kNumber;
+  if (could_be(quantity, block.columns[column].cells[row])) {
+    block.fail(column, row, "is not written like the column's other values, or as ",
+               is_number ? "data.decimal" : "data.date_order", " says");
+  }
+  block.fail(column, row, is_number ? "is not a finite number" : "is not a date",
+             "; if it stands for a missing value, list it in data.missing");
+}
+
+}  // namespace
+
+bool could_be(Quantity quantity, std::string_view text) {
+  return parse(quantity, text, false) || parse(quantity, text, true);
+}
+
+std::vector<double> QuantityReader::read(const Block& block, size_t column, Quantity quantity) {
+  if (file_ != block.source.file) {
+    file_ = block.source.file;
+    conventions_.clear();
+  }
+  // Parquet and JSON have their own spelling of numbers.
+  const auto decimal_comma = block.separator == 0 ? std::nullopt : spelling_.decimal_comma;
+  std::optional<bool>& convention =
+      conventions_
+          .try_emplace({column, quantity},
+                       quantity == Quantity::kNumber ? decimal_comma : spelling_.day_first)
+          .first->second;
+
+  std::vector<double> values(block.size(), NAN);
+  for (size_t row = 0; row < values.size(); ++row) {
+    const std::string_view cell = block.columns[column].cells[row];
+    if (spelling_.missing.contains(cell)) {
+      continue;
+    }
+    auto value = quantity == Quantity::kDate ? std::nullopt : parse_short_integer(cell);
+    if (!value) {
+      if (!convention && parse(quantity, cell, false) != parse(quantity, cell, true)) {
+        convention = settle(block, column, row, quantity, spelling_.missing);
+      }
+      value = parse(quantity, cell, convention.value_or(false));
+    }
+    if (!value) {
+      refuse(block, column, row, quantity);
+    }
+    if (std::abs(*value) > std::numeric_limits<float>::max()) {
+      block.fail(column, row, "is too large for float32");
+    }
+    values[row] = *value;
+  }
+  return values;
+}
+
+}  // namespace sparseloom::training
