@@ -15,7 +15,7 @@ void put_positive_last(std::vector<std::string>& names, const Vocabulary& seen,
   if (names.size() < 2) {
     throw UserError("data.label: every training row has the label ", quote(names[0]));
   }
-  const std::string wanted(class_name(spec.label.positive, spec));
+  const std::string wanted(class_name(spec.label.positive, Task::kBinary, spec.spelling.missing));
   const auto has = [&](const std::string& name) { return std::ranges::count(names, name) > 0; };
   bool swap = false;
   if (!wanted.empty()) {
@@ -38,13 +38,22 @@ void put_positive_last(std::vector<std::string>& names, const Vocabulary& seen,
 
 }  // namespace
 
-std::string_view class_name(std::string_view cell, const DataSpec& spec) {
-  if (spec.label.task != Task::kMulticlass) {
+std::string_view class_name(std::string_view cell, Task task, const MissingValues& missing) {
+  if (task != Task::kMulticlass) {
     if (const std::optional<bool> yes = parse_yes_no(cell)) {
       return *yes ? "1" : "0";
     }
   }
-  return without_zero_fraction(spec.spelling.missing.id(cell));
+  return without_zero_fraction(missing.id(cell));
+}
+
+std::optional<Split> parse_split(std::string_view cell) {
+  static const std::map<std::string, Split> kNames = {
+      {"train", Split::kTrain}, {"training", Split::kTrain}, {"valid", Split::kValid},
+      {"val", Split::kValid},   {"dev", Split::kValid},      {"validation", Split::kValid},
+      {"test", Split::kTest},   {"testing", Split::kTest},   {"none", kNoSplit}};
+  const auto found = kNames.find(lower_case(cell));
+  return found == kNames.end() ? std::nullopt : std::optional(found->second);
 }
 
 Vocabulary choose_classes(const Vocabulary& seen, const std::vector<int64_t>& counts,

@@ -155,7 +155,8 @@ std::vector<double> RowParser::parse_labels(const Block& block) {
 }
 
 int32_t RowParser::parse_class(const Block& block, size_t column, size_t row) {
-  const std::string_view name = class_name(block.columns[column].cells[row], spec_);
+  const std::string_view name =
+      class_name(block.columns[column].cells[row], spec_.label.task, spec_.spelling.missing);
   if (options_.sightings == nullptr) {
     const int32_t index = encoding_.classes.find(name);
     if (index == Vocabulary::kUnknown) {
@@ -200,10 +201,6 @@ std::vector<float> RowParser::parse_weights(const Block& block) {
 }
 
 std::vector<Split> RowParser::parse_splits(const Block& block) const {
-  static const std::map<std::string, Split> kNames = {
-      {"train", Split::kTrain}, {"training", Split::kTrain}, {"valid", Split::kValid},
-      {"val", Split::kValid},   {"dev", Split::kValid},      {"validation", Split::kValid},
-      {"test", Split::kTest},   {"testing", Split::kTest},   {"none", kNoSplit}};
   std::vector<Split> splits(block.size(),
                             options_.sightings != nullptr ? Split::kTrain : Split::kTest);
   if (!reads_splits()) {
@@ -212,12 +209,11 @@ std::vector<Split> RowParser::parse_splits(const Block& block) const {
   const size_t column = position(spec_.split_column);
   for (size_t row = 0; row < block.columns[column].cells.size(); ++row) {
     const std::string_view cell = block.columns[column].cells[row];
-    const auto found =
-        kNames.find(spec_.spelling.missing.contains(cell) ? "none" : lower_case(cell));
-    if (found == kNames.end() || (found->second == kNoSplit && !spec_.graph)) {
+    const auto split = spec_.spelling.missing.contains(cell) ? kNoSplit : parse_split(cell);
+    if (!split || (split == kNoSplit && !spec_.graph)) {
       block.fail(column, row, "is not train, valid or test");
     }
-    splits[row] = found->second;
+    splits[row] = *split;
   }
   return splits;
 }

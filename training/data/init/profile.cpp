@@ -1,0 +1,71 @@
+#include "training/data/init/profile.h"
+
+#include "training/data/hash.h"
+#include "training/data/prefetcher.h"
+#include "training/data/values/cell.h"
+
+namespace sparseloom::training {
+namespace {
+
+constexpr int64_t kMaxRows = 5'000'000;
+constexpr int32_t kMaxValues = 100'000;
+constexpr int64_t kSampleRows = 50'000;
+
+/// `slots` holds each row's place in the sample, which may lie past its end.
+void observe(const TextColumn& text, const std::vector<int64_t>& slots, int64_t first_row,
+             ColumnProfile& column) {
+  static const MissingValues kMissing;
+  column.is_list |= text.is_list;
+  for (size_t row = 0; row < slots.size(); ++row) {
+    const std::string_view value = kMissing.id(text.cells[row]);
+    int32_t index = Vocabulary::kUnknown;
+    if (value.empty()) {
+      ++column.missing;
+    } else {
+      index =
+          column.values.size() < kMaxValues ? column.values.add(value) : column.values.find(value);
+    }
+    if (index != Vocabulary::kUnknown) {
+      column.counts.resize(column.values.size());
+      ++column.counts[index];
+      ++column.counted;
+    }
+    // A shuffle while the sample grows, and reservoir sampling after that.
+    if (first_row + static_cast<int64_t>(row) < kSampleRows) {
+      column.sample.push_back(index);
+      std::swap(column.sample.back(), column.sample[slots[row]]);
+    } else if (slots[row] < kSampleRows) {
+      column.sample[slots[row]] = index;
+    }
+  }
+}
+
+}  // namespace
+
+Profile profile_columns(const std::string& path, const FileOptions& options,
+                        const std::vector<ColumnRequest>& requests) {
+  Profile profile;
+  for (const ColumnRequest& request : requests) {
+    profile.columns.push_back({request.name});
+  }
+  TableReader reader({path}, options, requests);
+  Prefetcher<Block> blocks([&] { return reader.next(); });
+  Random random(0);
+  while (const std::optional<Block> block = blocks.next()) {
+    if (profile.rows >= kMaxRows) {
+      note(concat("the config is based on the first ", profile.rows, " rows"));
+      break;
+    }
+    std::vector<int64_t> slots(block->size());
+    const int64_t first_row = profile.rows;
+    for (int64_t& slot : slots) {
+      slot = static_cast<int64_t>(random.below(++profile.rows));
+    }
+    for (size_t i = 0; i < requests.size(); ++i) {
+      observe(block->columns[i], slots, first_row, profile.columns[i]);
+    }
+  }
+  return profile;
+}
+
+}  // namespace sparseloom::training

@@ -1,0 +1,269 @@
+#include "training/data/init/roles.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <set>
+
+#include "training/data/labels.h"
+#include "training/data/statistics.h"
+#include "training/data/values/number.h"
+#include "training/data/values/quantities.h"
+
+namespace sparseloom::training {
+namespace {
+
+using Words = std::set<std::string>;
+
+const Words kIdWords = {"id",       "ids",     "uid",   "uuid",  "guid",     "key",     "code",
+                        "zip",      "zipcode", "sku",   "isbn",  "postcode", "user",    "item",
+                        "customer", "product", "movie", "store", "category", "userid",  "itemid",
+                        "movieid",  "hash",    "type",  "shop",  "campaign", "account", "idx"};
+const Words kTimeWords = {"time", "timestamp", "date", "datetime", "ts", "at", "epoch", "day"};
+const Words kClassWords = {"class", "category", "type", "digit", "cluster", "topic", "id"};
+const Words kAmountWords = {"rating", "ratings", "score", "stars", "count", "quality", "quantity"};
+
+/// "id" for "user_id", "User ID" and "userId".
+std::string last_word(std::string_view name) {
+  const auto is_lower = [](char c) { return c >= 'a' && c <= 'z'; };
+  const auto is_upper = [](char c) { return c >= 'A' && c <= 'Z'; };
+  size_t start = name.size();
+  while (start > 0 && (is_lower(name[start - 1]) || is_upper(name[start - 1])) &&
+         !(start < name.size() && is_upper(name[start]) && is_lower(name[start - 1]))) {
+    --start;
+  }
+  return lower_case(name.substr(start));
+}
+
+bool is_number(std::string_view text) { return could_be(Quantity::kNumber, text); }
+
+/// Each distinct value as a number, or NaN.
+std::vector<double> numbers_of(const ColumnProfile& column) {
+  const bool comma = column.share([](auto text) { return parse_number(text, true); }) >
+                     column.share([](auto text) { return parse_number(text, false); });
+  std::vector<double> numbers(column.values.size());
+  for (int32_t i = 0; i < column.values.size(); ++i) {
+    numbers[i] = parse_number(column.values[i], comma).value_or(NAN);
+  }
+  return numbers;
+}
+
+bool all_whole(const std::vector<double>& numbers) {
+  return std::ranges::all_of(numbers, [](double number) { return number == std::floor(number); });
+}
+
+/// Pairs of the column's key and the label, from the sample, in order of the key.
+std::vector<std::pair<double, double>> by_key(const ColumnProfile& column,
+                                              const std::vector<double>& keys,
+                                              const LabelRole& label) {
+  std::vector<std::pair<double, double>> pairs;
+  for (size_t row = 0; row < column.sample.size(); ++row) {
+    if (const int32_t index = column.sample[row]; !std::isnan(label.sample[row])) {
+      const double key = index == Vocabulary::kUnknown ? -INFINITY
+                         : keys.empty()                ? index
+                                                       : keys[index];
+      pairs.emplace_back(key, label.sample[row]);
+    }
+  }
+  std::ranges::stable_sort(pairs, {}, &std::pair<double, double>::first);
+  return pairs;
+}
+
+/// The label changes smoothly along a quantity. Along ids it jumps, by more than chance explains,
+/// and as far between neighbours as between any two.
+bool label_jumps(const ColumnProfile& column, const std::vector<double>& numbers,
+                 const LabelRole& label) {
+  struct Group {
+    Moments labels;
+    double size = 0;
+  };
+  std::map<double, Group> groups;
+  for (const auto& [key, value] : by_key(column, numbers, label)) {
+    groups[key].labels.add(value);
+    ++groups[key].size;
+  }
+  double within = 0, freedom = 0, total = 0, largest = 0, jumps = 0, chance = 0;
+  Moments means;
+  const Group* previous = nullptr;
+  for (const auto& [key, group] : groups) {
+    within += group.size * std::pow(group.labels.stddev(), 2);
+    freedom += group.size - 1;
+    total += group.size;
+    largest = std::max(largest, group.size);
+    means.add(group.labels.mean());
+    if (previous != nullptr) {
+      jumps += std::pow(group.labels.mean() - previous->labels.mean(), 2);
+      chance += 1 / group.size + 1 / previous->size;
+    }
+    previous = &group;
+  }
+  const auto count = static_cast<double>(groups.size());
+  return count >= 30 && freedom >= 2 * count && largest < total / 2 &&
+         jumps > (1.2 + 8 / std::sqrt(count)) * chance * within / freedom &&
+         jumps / count > std::pow(means.stddev(), 2);
+}
+
+bool spelled_as_ids(const ColumnProfile& column) {
+  const auto has_leading_zero = [](auto text) { return text.size() > 1 && text[0] == '0'; };
+  return column.share(is_integer) == 1 &&
+         (column.share(has_leading_zero) > 0 ||
+          column.share([](auto text) { return text.size() > 15; }) > 0.5);
+}
+
+bool is_heavy_tailed(const ColumnProfile& column, const std::vector<double>& numbers) {
+  Moments moments;
+  double largest = 0;
+  for (const int32_t index : column.sample) {
+    if (index != Vocabulary::kUnknown) {
+      moments.add(numbers[index]);
+      largest = std::max(largest, numbers[index]);
+    }
+  }
+  return column.values.size() > 2 && largest > 10 &&
+         largest - moments.mean() > 6 * moments.stddev();
+}
+
+ColumnRole left_out(std::string reason) { return {ColumnRole::kLeftOut, std::move(reason)}; }
+
+ColumnRole id_role(bool unique) {
+  return unique ? left_out("it identifies the row") : ColumnRole{ColumnRole::kId};
+}
+
+ColumnRole numeric_role(const ColumnProfile& column, const LabelRole& label, bool unique) {
+  const std::vector<double> numbers = numbers_of(column);
+  if (all_whole(numbers) && column.share([](auto text) { return parse_yes_no(text); }) < 1) {
+    const std::string word = last_word(column.name);
+    const auto [least, most] = std::ranges::minmax(numbers);
+    if (kTimeWords.contains(word) && (least > 1e8 || (least > 1900'00'00 && most < 2200'00'00)) &&
+        column.share([](auto text) { return could_be(Quantity::kDate, text); }) == 1) {
+      return {ColumnRole::kDate};
+    }
+    const bool counts_rows = unique && most - least < 1.1 * column.values.size();
+    if (counts_rows || kIdWords.contains(word) || spelled_as_ids(column) ||
+        label_jumps(column, numbers, label)) {
+      return id_role(unique);
+    }
+  }
+  return {.kind = ColumnRole::kNumber, .heavy_tailed = is_heavy_tailed(column, numbers)};
+}
+
+/// A separator makes a bag if the parts recur in other combinations.
+std::string bag_separator(const ColumnProfile& column) {
+  for (const std::string_view separator : {"|", ";", ",", " "}) {
+    Vocabulary parts;
+    int64_t total = 0;
+    const double share = column.share([&](std::string_view text) {
+      for_each_part(text, separator, [&](std::string_view part) {
+        parts.add(part);
+        ++total;
+      });
+      return text.find(separator) != std::string_view::npos;
+    });
+    if (share >= 0.05 && (separator == "|" || (share >= 0.3 && total >= 3 * parts.size()))) {
+      return std::string(separator);
+    }
+  }
+  return "";
+}
+
+void note_stray_text(const ColumnProfile& column) {
+  for (int32_t i = 0; i < column.values.size(); ++i) {
+    if (!is_number(column.values[i])) {
+      note(concat(quote(column.name), " is read as ids, since ", quote(column.values[i]),
+                  " is not a number; if that means no value, list it in data.missing"));
+      return;
+    }
+  }
+}
+
+}  // namespace
+
+LabelRole label_role(const ColumnProfile& column) {
+  const std::string name = quote(column.name);
+  const MissingValues missing;
+  Vocabulary classes;
+  std::vector<double> values(column.values.size());
+  for (int32_t i = 0; i < column.values.size(); ++i) {
+    values[i] = classes.add(class_name(column.values[i], Task::kBinary, missing));
+  }
+  if (classes.size() < 2 || column.is_list) {
+    throw UserError("--label: ", name,
+                    column.is_list ? " holds lists" : " has fewer than two values");
+  }
+  LabelRole label{classes.size() == 2 ? Task::kBinary : Task::kMulticlass, classes.size()};
+  const double numeric = column.share(is_number);
+  if (classes.size() > 2 && (numeric == 1 || (numeric > 0.9 && classes.size() > 20))) {
+    // Whole numbers are classes by their name, or when they count up from zero.
+    const std::vector<double> numbers = numbers_of(column);
+    const auto [least, most] = std::ranges::minmax(numbers);
+    const std::string word = last_word(column.name);
+    const bool enumerated = least == 0 && most == classes.size() - 1 && classes.size() <= 20;
+    const bool named = kClassWords.contains(word) || (word == "label" && classes.size() <= 100);
+    if (!all_whole(numbers) || kAmountWords.contains(word) || !(enumerated || named)) {
+      label.task = Task::kRegression;
+      values = numbers;
+    }
+  }
+  if (label.task == Task::kMulticlass &&
+      classes.size() > std::max<int64_t>(20, column.counted / 2)) {
+    throw UserError("--label: ", name, " is neither numbers nor classes: it has ", classes.size(),
+                    " values in ", column.counted, " rows");
+  }
+  for (const int32_t index : column.sample) {
+    label.sample.push_back(index == Vocabulary::kUnknown ? NAN : values[index]);
+  }
+  return label;
+}
+
+ColumnRole column_role(const ColumnProfile& column, const LabelRole& label, int64_t rows) {
+  if (column.values.size() + (column.missing > 0 ? 1 : 0) < 2) {
+    return left_out(column.missing == rows ? "it is empty" : "it is constant");
+  }
+  if (column.is_list) {
+    return {ColumnRole::kBag};
+  }
+  const auto names_split = [](auto text) {
+    return parse_split(text).value_or(kNoSplit) != kNoSplit;
+  };
+  if (column.missing == 0 && column.share(names_split) == 1 &&
+      column.share([](auto text) { return parse_split(text) == Split::kTrain; }) > 0) {
+    return {ColumnRole::kSplit};
+  }
+  const bool unique =
+      column.values.size() >= 0.98 * static_cast<double>(column.counted) && column.counted >= 10;
+  const double numeric = column.share(is_number);
+  if (numeric == 1) {
+    return numeric_role(column, label, unique);
+  }
+  if (numeric == 0 &&
+      column.share([](auto text) { return could_be(Quantity::kDate, text); }) == 1) {
+    return {ColumnRole::kDate};
+  }
+  if (numeric > 0.9 && !kIdWords.contains(last_word(column.name))) {
+    note_stray_text(column);
+  } else if (std::string separator = bag_separator(column); !separator.empty()) {
+    return {.kind = ColumnRole::kBag, .separator = std::move(separator)};
+  }
+  return id_role(unique);
+}
+
+bool gives_label_away(const ColumnProfile& column, const ColumnRole& role, const LabelRole& label) {
+  const auto error = [&](double a, double b) {
+    return label.task == Task::kRegression ? (a - b) * (a - b) : static_cast<double>(a != b);
+  };
+  const bool ordered = role.kind == ColumnRole::kNumber;
+  const auto pairs = by_key(column, ordered ? numbers_of(column) : std::vector<double>(), label);
+  // Each row's label is guessed from its neighbour by key, and from some other row.
+  double informed = 0, blind = 0;
+  Random random(0);
+  for (size_t i = 1; i < pairs.size(); ++i) {
+    const double guess = error(pairs[i].second, pairs[random.below(pairs.size())].second);
+    blind += guess;
+    informed += ordered || pairs[i].first == pairs[i - 1].first
+                    ? error(pairs[i].second, pairs[i - 1].second)
+                    : guess;
+  }
+  return pairs.size() >= 20 && informed < 0.05 * blind;
+}
+
+}  // namespace sparseloom::training
