@@ -106,6 +106,20 @@ class LineParser final : public nlohmann::json::json_sax_t {
   std::string error_;
 };
 
+/// Python writes NaN, which is not JSON, for a missing number.
+std::string with_null_for_nan(std::string_view line) {
+  std::string result;
+  bool in_string = false;
+  while (!line.empty()) {
+    const bool is_nan = !in_string && line.starts_with("NaN");
+    const size_t length = is_nan ? 3 : line[0] == '\\' ? 2 : 1;
+    in_string ^= line[0] == '"';
+    result += is_nan ? "null" : line.substr(0, length);
+    line.remove_prefix(std::min(length, line.size()));
+  }
+  return result;
+}
+
 class JsonLinesReader final : public FileReader {
  public:
   /// The columns are the keys that occur in the part of the file that has been read so far.
@@ -164,7 +178,7 @@ class JsonLinesReader final : public FileReader {
  private:
   const std::vector<Field>& parse(std::string_view text, int64_t line) {
     text = trim(text);
-    if (!parser_.parse(text.empty() ? "{}" : text)) {
+    if (!parser_.parse(text.empty() ? "{}" : text) && !parser_.parse(with_null_for_nan(text))) {
       throw UserError(text_.name(), ", line ", line, ": ", quote(text), " ", parser_.error(),
                       "; JSON Lines has one object on each line");
     }

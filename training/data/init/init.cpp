@@ -99,7 +99,7 @@ class Inputs {
 
  private:
   void add_with_table(const std::string& name, Json feature) {
-    tables[name] = {{"dim", kDim}, {"initializer", {{"type", "normal"}, {"stddev", 0.02}}}};
+    tables[name] = {{"dim", kDim}, {"initializer", {{"type", "normal"}, {"scale", 0.02}}}};
     feature["table"] = name;
     features[name] = std::move(feature);
   }

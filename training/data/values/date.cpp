@@ -174,6 +174,11 @@ std::optional<double> parse_date(std::string_view text, bool day_first) {
     const auto digits = static_cast<int>(*number);
     return midnight(digits / 10000, digits / 100 % 100, digits % 100);
   }
+  if (std::abs(*number) < 1e5) {
+    constexpr double kSpreadsheetEpoch = 25569;
+    return *number < 1e4 ? std::nullopt
+                         : std::optional(std::round((*number - kSpreadsheetEpoch) * kDay));
+  }
   while (std::abs(*number) > 1e11) {
     *number /= 1000;
   }

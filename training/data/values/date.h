@@ -8,8 +8,9 @@
 
 namespace sparseloom::training {
 
-/// A date, perhaps with a time, as its wall clock showed it. A number is YYYYMMDD, or a Unix time
-/// in seconds or their thousandths, millionths or billionths.
+/// A date, perhaps with a time, as its wall clock showed it. A number is a spreadsheet's count of
+/// days (five digits), YYYYMMDD, or a Unix time in seconds or their thousandths, millionths or
+/// billionths.
 std::optional<double> parse_date(std::string_view text, bool day_first);
 
 /// A value that puts events in order: a date in UTC, or any number as it is.
