@@ -31,7 +31,7 @@ foreach(isa IN LISTS instruction_sets)
   add_library(${target} OBJECT ${cpu_kernels})
   target_link_libraries(${target} PRIVATE sparseloom_headers torch::headers)
   target_compile_definitions(${target} PRIVATE CPU_CAPABILITY=${isa} CPU_CAPABILITY_${isa})
-  target_compile_options(${target} PRIVATE ${${isa}_flags} -fno-math-errno -fno-trapping-math
+  target_compile_options(${target} PRIVATE ${${isa}_flags} -fno-math-errno -fno-trapping-math -fwrapv
                          -Wno-unknown-pragmas $<IF:$<BOOL:${SPARSELOOM_SANITIZE}>,-O1,-O3>)
   target_sources(sparseloom PRIVATE $<TARGET_OBJECTS:${target}>)
 endforeach()

@@ -1,6 +1,7 @@
 // How ops meet the dispatcher and autograd.
 #pragma once
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/CallOnce.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -30,6 +31,10 @@ class Op<Result(Args...)> {
     return handle_->call(args...);
   }
 
+  /// `function` in the form that the dispatcher calls.
+  template <auto function>
+  static constexpr auto kEntry = function;
+
   /// The call that an autograd Function's forward makes.
   Result below_autograd(Args... args) const {
     const at::AutoDispatchBelowADInplaceOrView guard;
@@ -41,6 +46,10 @@ class Op<Result(Args...)> {
   mutable c10::once_flag found_;
   mutable std::optional<c10::TypedOperatorHandle<Result(Args...)>> handle_;
 };
+
+inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
 
 inline bool inside_torch_func() {
   return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
@@ -62,6 +71,11 @@ bool is_tensor_that(const Argument& argument, const Predicate& predicate) {
 
 }  // namespace detail
 
+/// Whether `tensor` holds real data that no tracer or transform is watching.
+inline bool is_plain(const at::Tensor& tensor) {
+  return !at::isTensorSubclassLike(tensor) && !tensor.is_meta() && !inside_torch_func();
+}
+
 /// A C++ autograd Function supports neither forward mode nor torch.func. Under those, an op runs
 /// its composed twin: the same computation in plain torch ops.
 template <typename... Args>
@@ -77,11 +91,75 @@ bool needs_gradient(const Args&... args) {
   return at::GradMode::is_enabled() && (detail::is_tensor_that(args, requires_grad) || ...);
 }
 
+/// A backward kernel has no derivative of its own, so backward uses composed ops whenever it is
+/// itself being differentiated or transformed.
+inline bool needs_composed_backward(const at::Tensor& grad) {
+  return at::GradMode::is_enabled() || needs_composed(grad);
+}
+
 /// Registers `kernel` for the devices that have kernels.
 template <auto kernel>
 void register_kernel(torch::Library& library, const char* name) {
   for (const auto device : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
-    library.impl(name, torch::dispatch(device, TORCH_FN(kernel)));
+    library.impl(name, torch::dispatch(device, kernel));
+  }
+}
+
+/// Defines an op whose results' sizes depend on its data. Only Python can give such an op its shape
+/// inference; see sparseloom/_shape_inference.py.
+template <const auto& op, auto kernel>
+void define_sized_by_data_op(torch::Library& library, const char* signature) {
+  library.set_python_module("sparseloom._shape_inference");
+  library.def((std::string(op.name()) + signature).c_str(), {at::Tag::pt2_compliant_tag});
+  register_kernel<std::remove_cvref_t<decltype(op)>::template kEntry<kernel>>(library, op.name());
+}
+
+/// Defines an op whose `kernel` also infers shapes: on meta tensors it returns its empty results.
+template <const auto& op, auto kernel>
+void define_op(torch::Library& library, const char* signature) {
+  constexpr auto entry = std::remove_cvref_t<decltype(op)>::template kEntry<kernel>;
+  library.def((std::string(op.name()) + signature).c_str(), {at::Tag::pt2_compliant_tag});
+  register_kernel<entry>(library, op.name());
+  library.impl(op.name(), torch::dispatch(c10::DispatchKey::Meta, entry));
+}
+
+namespace detail {
+
+template <const auto& op, auto composed, typename Function, typename = decltype(composed)>
+struct AutogradKernel;
+
+template <const auto& op, auto composed, typename Function, typename Result, typename... Args>
+struct AutogradKernel<op, composed, Function, Result (*)(Args...)> {
+  static Result call(Args... args) {
+    if (needs_composed(args...)) {
+      return composed(args...);
+    }
+    return needs_gradient(args...) ? Function::apply(args...) : op.below_autograd(args...);
+  }
+};
+
+}  // namespace detail
+
+/// Defines an op with its kernel, its composed twin and its autograd Function.
+template <const auto& op, auto kernel, auto composed, typename Function>
+void define_differentiable_op(torch::Library& library, const char* signature) {
+  using OpType = std::remove_cvref_t<decltype(op)>;
+  constexpr auto autograd = &detail::AutogradKernel<op, composed, Function>::call;
+  define_op<op, kernel>(library, signature);
+  library.impl(op.name(),
+               torch::dispatch(c10::DispatchKey::Autograd, OpType::template kEntry<autograd>));
+  library.impl(op.name(), torch::dispatch(c10::DispatchKey::FuncTorchBatchedDecomposition,
+                                          OpType::template kEntry<composed>));
+}
+
+/// Defines an op that only calls other ops, and so inherits all that they support.
+template <typename Body>
+void define_composite_op(torch::Library& library, const std::string& name, const char* signature,
+                         Body* body) {
+  library.def((name + signature).c_str(), {at::Tag::pt2_compliant_tag});
+  for (const auto key : {c10::DispatchKey::CompositeImplicitAutograd,
+                         c10::DispatchKey::FuncTorchBatchedDecomposition}) {
+    library.impl(name.c_str(), torch::dispatch(key, body));
   }
 }
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <ranges>
 
-#ifndef INTRA_OP_PARALLEL
+#if !defined(INTRA_OP_PARALLEL) && !defined(__clang_analyzer__)
 #error "at::parallel_for would be serial: compile with OpenMP"
 #endif
 

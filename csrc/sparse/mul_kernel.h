@@ -4,7 +4,8 @@
 
 namespace sparseloom {
 
-/// Which values share a factor: run `i` is the entries from `crow[i * rows_per_run]` up to the next.
+/// Which values share a factor: run `i` is the entries from `crow[i * rows_per_run]` up to the
+/// next.
 struct Runs {
   Indices crow;  // [count * rows_per_run + 1]
   int64_t count;

@@ -2,11 +2,9 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <vector>
-
 namespace sparseloom {
 
-using Shape = std::vector<c10::SymInt>;
+using Shape = c10::SmallVector<c10::SymInt, 5>;
 
 /// Where a sparse matrix, or a batch of them, has entries.
 ///
@@ -16,7 +14,10 @@ class Pattern {
  public:
   /// Copies and checks flat CSR indices. `shape` is (M, N) or (B, M, N), `crow` has `B * M + 1`
   /// offsets, and `col` increases within each row.
-  Pattern(const at::Tensor& crow, const at::Tensor& col, at::IntArrayRef shape);
+  Pattern(const at::Tensor& crow, const at::Tensor& col, at::IntArrayRef shape)
+      : Pattern(from_symint(crow, col, c10::fromIntArrayRefSlow(shape))) {}
+  static Pattern from_symint(const at::Tensor& crow, const at::Tensor& col,
+                             c10::SymIntArrayRef shape);
 
   /// The pattern whose `stored_crow()` and `stored_col()` these are, for passing patterns through
   /// ops as tensors. Other tensors work too, but every op then checks them and keeps nothing.
@@ -35,6 +36,9 @@ class Pattern {
   c10::SymIntArrayRef sym_shape() const { return shape_; }
   int64_t nnz() const { return col_.size(0); }
   c10::SymInt sym_nnz() const { return col_.sym_size(0); }
+  c10::SymInt sym_batch() const { return is_batched() ? shape_[0] : c10::SymInt(1); }
+  const c10::SymInt& sym_rows() const { return shape_[shape_.size() - 2]; }
+  const c10::SymInt& sym_columns() const { return shape_.back(); }
   bool is_batched() const { return shape_.size() == 3; }
   at::Device device() const { return col_.device(); }
 

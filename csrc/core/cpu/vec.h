@@ -85,20 +85,50 @@ C10_ALWAYS_INLINE void store(T* data, Vec<T> values) {
   }
 }
 
-/// Zeroes all but the first `count` lanes, without a branch. Any count is allowed.
+/// Loads `count` elements, fewer than a vector's worth, and zeros after them.
 template <typename T>
-C10_ALWAYS_INLINE at::vec::Vectorized<T> first_lanes(at::vec::Vectorized<T> values, int64_t count) {
+C10_ALWAYS_INLINE Vec<T> load_first(const T* data, int64_t count) {
+  if constexpr (std::is_same_v<T, Math<T>>) {
+    return Vec<T>::loadu(data, count);
+  } else {
+    return std::get<0>(at::vec::convert_to_float<T>(at::vec::Vectorized<T>::loadu(data, count)));
+  }
+}
+
+/// A mask of the first `count` lanes, without a branch. Any count is allowed.
+template <typename T>
+C10_ALWAYS_INLINE Vec<T> lanes_below(int64_t count) {
   static constexpr auto kMasks = [] {
     std::array<at::vec::int_same_size_t<T>, 2 * kLanes<T>> masks{};
     std::fill_n(masks.begin(), kLanes<T>, -1);
     return masks;
   }();
-  return values & Vec<T>::loadu(&kMasks[kLanes<T> - std::clamp<int64_t>(count, 0, kLanes<T>)]);
+  return Vec<T>::loadu(&kMasks[kLanes<T> - std::clamp<int64_t>(count, 0, kLanes<T>)]);
+}
+
+/// Zeroes all but the first `count` lanes.
+template <typename T>
+C10_ALWAYS_INLINE at::vec::Vectorized<T> first_lanes(at::vec::Vectorized<T> values, int64_t count) {
+  return values & lanes_below<T>(count);
 }
 
 template <typename T>
 C10_ALWAYS_INLINE T sum_lanes(at::vec::Vectorized<T> values) {
   return at::vec::vec_reduce_all<T>([](Vec<T> a, Vec<T> b) { return a + b; }, values);
+}
+
+template <typename T>
+Math<T> dot(const T* a, const T* b, int64_t count) {
+  Vec<T> lanes(0);
+  int64_t i = 0;
+  for (; i + kLanes<T> <= count; i += kLanes<T>) {
+    lanes = at::vec::fmadd(sparseloom::load(a + i), sparseloom::load(b + i), lanes);
+  }
+  Math<T> total = sum_lanes(lanes);
+  for (; i < count; ++i) {
+    total += Math<T>(a[i]) * Math<T>(b[i]);
+  }
+  return total;
 }
 
 /// Starts loading `count` elements that a gather will soon need.

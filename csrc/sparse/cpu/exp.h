@@ -1,0 +1,71 @@
+#pragma once
+
+#include <sparseloom/core/cpu/vec.h>
+
+#include <limits>
+#include <numbers>
+
+namespace sparseloom {
+inline namespace CPU_CAPABILITY {
+
+template <typename T>
+constexpr T kMinusInfinity = -std::numeric_limits<T>::infinity();
+
+/// `e^x` within 2 ulp, inline; at::vec's own is a call into Sleef, which torch may not export.
+/// Results below the normal range are 0, those near overflow saturate, and NaN stays NaN.
+template <typename T>
+C10_ALWAYS_INLINE at::vec::Vectorized<T> exp_lanes(at::vec::Vectorized<T> x) {
+  using Bits = at::vec::int_same_size_t<T>;
+  using Limits = std::numeric_limits<T>;
+  constexpr int kMantissaBits = Limits::digits - 1;
+  constexpr T kLowest = (Limits::min_exponent - 1) * std::numbers::ln2_v<T>;
+  constexpr T kHighest = (Limits::max_exponent - 1) * std::numbers::ln2_v<T>;
+  // Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
+  constexpr T kRounder = T(3) * T(Bits{1} << (kMantissaBits - 1)) + (Limits::max_exponent - 1);
+  constexpr T kLn2High = 0.693145751953125;  // few bits, so that multiples of it are exact
+  constexpr T kLn2Low = 1.42860682030941723212e-6;
+  static constexpr auto kTaylor = [] {
+    std::array<T, std::is_same_v<T, float> ? 8 : 14> terms{1};
+    for (size_t i = 1; i < terms.size(); ++i) {
+      terms[i] = terms[i - 1] / T(i);
+    }
+    return terms;
+  }();
+
+  // e^x = 2^n * e^r, with |r| at most half of ln 2.
+  const Vec<T> bounded = at::vec::clamp_max(x, Vec<T>(kHighest));
+  const Vec<T> rounded =
+      at::vec::fmadd(bounded, Vec<T>(std::numbers::log2e_v<T>), Vec<T>(kRounder));
+  const Vec<T> n = rounded - Vec<T>(kRounder);
+  const Vec<T> r =
+      at::vec::fmadd(n, Vec<T>(-kLn2Low), at::vec::fmadd(n, Vec<T>(-kLn2High), bounded));
+  Vec<T> series(kTaylor.back());
+#pragma GCC unroll 16
+  for (int i = kTaylor.size() - 2; i >= 0; --i) {
+    series = at::vec::fmadd(series, r, Vec<T>(kTaylor[i]));
+  }
+  const Vec<T> power =
+      at::vec::cast<T>(at::vec::cast<Bits>(rounded) << at::vec::Vectorized<Bits>(kMantissaBits));
+  return Vec<T>::blendv(series * power, Vec<T>(0), x < Vec<T>(kLowest));
+}
+
+/// What to subtract before `exp_lanes`: the maximum, or 0 where everything is masked.
+template <typename T>
+C10_ALWAYS_INLINE at::vec::Vectorized<T> softmax_shift(at::vec::Vectorized<T> max) {
+  return Vec<T>::blendv(max, Vec<T>(0), max == Vec<T>(kMinusInfinity<T>));
+}
+
+/// A maximum that need not notice NaN, which reaches the row's sum anyway.
+template <typename T>
+C10_ALWAYS_INLINE at::vec::Vectorized<T> larger(at::vec::Vectorized<T> a,
+                                                at::vec::Vectorized<T> b) {
+  return at::vec::clamp_min(a, b);
+}
+
+template <typename T>
+C10_ALWAYS_INLINE T max_lanes(at::vec::Vectorized<T> values) {
+  return at::vec::vec_reduce_all<T>([](Vec<T> a, Vec<T> b) { return larger(a, b); }, values);
+}
+
+}  // namespace CPU_CAPABILITY
+}  // namespace sparseloom

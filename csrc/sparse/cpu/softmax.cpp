@@ -1,0 +1,271 @@
+// Values are [nnz, heads]. Each thread takes whole rows, and works through them in blocks that fit
+// in L1. A block is copied into padded buffers of the math type, so a short row is a few whole
+// vectors with no loop for its tail: loads past its end are masked, and stores past its end are
+// overwritten by the next row.
+#include <sparseloom/core/parallel.h>
+#include <sparseloom/sparse/cpu/exp.h>
+#include <sparseloom/sparse/softmax_kernel.h>
+
+#include <cmath>
+#include <vector>
+
+namespace sparseloom {
+inline namespace CPU_CAPABILITY {
+namespace {
+
+constexpr int64_t kBlockElements = 2048;
+/// Long sums go in parts of this many steps, which keeps their rounding error small.
+constexpr int64_t kStepsPerPart = 128;
+
+/// A row with one head: the lanes hold consecutive entries, and a reduction fills all lanes.
+template <typename T>
+struct EntryLanes {
+  static constexpr int64_t kStep = 2 * kLanes<T>;
+
+  int64_t begin;
+  int64_t end;
+
+  template <typename Visit>
+  C10_ALWAYS_INLINE void for_each(const Visit& visit) const {
+    for (int64_t i = begin; i < end; i += kStep) {
+      visit(i);
+      visit(i + kLanes<T>);
+    }
+  }
+
+  template <typename Term>
+  C10_ALWAYS_INLINE Vec<T> sum(const Term& term) const {
+    Vec<T> total(0);
+    for (int64_t i = begin; i < end;) {
+      Vec<T> part(0);
+      for (const int64_t stop = std::min(end, i + kStepsPerPart * kStep); i < stop; i += kStep) {
+        part +=
+            first_lanes(term(i), end - i) + first_lanes(term(i + kLanes<T>), end - i - kLanes<T>);
+      }
+      total += part;
+    }
+    return Vec<T>(sum_lanes(total));
+  }
+
+  C10_ALWAYS_INLINE Vec<T> max(const T* x) const {
+    const Vec<T> lowest(kMinusInfinity<T>);
+    Vec<T> result = lowest;
+    for_each([&](int64_t i) {
+      result = larger(result, Vec<T>::blendv(lowest, load(x + i), lanes_below<T>(end - i)));
+    });
+    return Vec<T>(max_lanes(result));
+  }
+
+  int64_t distinct_lanes() const { return 1; }
+};
+
+/// Up to a vector's worth of a row's heads: each lane follows one head down the entries.
+template <typename T>
+struct HeadLanes {
+  int64_t begin;
+  int64_t end;
+  int64_t heads;
+  int64_t lanes;
+
+  template <typename Visit>
+  C10_ALWAYS_INLINE void for_each(const Visit& visit) const {
+    for (int64_t i = begin; i < end; i += heads) {
+      visit(i);
+    }
+  }
+
+  template <typename Term>
+  C10_ALWAYS_INLINE Vec<T> sum(const Term& term) const {
+    Vec<T> total(0);
+    for (int64_t i = begin; i < end;) {
+      Vec<T> part(0);
+      for (const int64_t stop = std::min(end, i + kStepsPerPart * heads); i < stop; i += heads) {
+        part += term(i);
+      }
+      total += part;
+    }
+    return total;
+  }
+
+  C10_ALWAYS_INLINE Vec<T> max(const T* x) const {
+    Vec<T> result(kMinusInfinity<T>);
+    for_each([&](int64_t i) { result = larger(result, load(x + i)); });
+    return result;
+  }
+
+  int64_t distinct_lanes() const { return lanes; }
+};
+
+/// Consecutive whole rows. Offsets count elements from the block's start.
+struct Block {
+  Indices crow;
+  int64_t heads;
+  int64_t first_row;
+  int64_t last_row;
+  int64_t start;
+  int64_t size;
+
+  template <typename T, typename Visit>
+  C10_ALWAYS_INLINE void for_each_row(const Visit& visit) const {
+    int64_t begin = 0;
+    for (int64_t row = first_row; row < last_row; ++row) {
+      const int64_t end = crow[row + 1] * heads - start;
+      if (heads == 1) {
+        visit(EntryLanes<T>{begin, end});
+      } else {
+        // The last heads go first, since their stores may spill onto the next entry's first.
+        for (int64_t head = (heads - 1) / kLanes<T> * kLanes<T>; head >= 0; head -= kLanes<T>) {
+          visit(HeadLanes<T>{begin + head, end, heads, std::min(kLanes<T>, heads - head)});
+        }
+      }
+      begin = end;
+    }
+  }
+};
+
+template <typename T>
+class Buffer {
+ public:
+  T* sized_for(const Block& block) {
+    data_.resize(std::max<size_t>(data_.size(), block.size + 2 * kLanes<T>));
+    return data_.data();
+  }
+
+  template <typename Source>
+  const T* read(const Block& block, const Source* source) {
+    at::vec::convert(source + block.start, sized_for(block), block.size);
+    return data_.data();
+  }
+
+  template <typename Target>
+  void write(const Block& block, Target* target) const {
+    at::vec::convert(data_.data(), target + block.start, block.size);
+  }
+
+ private:
+  std::vector<T> data_;
+};
+
+/// Calls `body(block, buffers)` for every row, with three buffers that belong to the thread.
+template <typename T, typename Args, typename Body>
+void for_each_block(const Args& args, const Body& body) {
+  const Indices crow = args.crow;
+  const int64_t block_entries = kBlockElements / args.heads;
+  parallel_for_rows(crow, args.rows, args.heads, [&](int64_t row, int64_t end_row) {
+    std::array<Buffer<T>, 3> buffers;
+    while (row < end_row) {
+      const int64_t limit = crow[row] + block_entries;
+      int64_t next = row + 1;
+      while (next < end_row && crow[next + 1] <= limit) {
+        ++next;
+      }
+      const int64_t start = crow[row] * args.heads;
+      body(Block{crow, args.heads, row, next, start, crow[next] * args.heads - start}, buffers);
+      row = next;
+    }
+  });
+}
+
+/// The textbook form, which subtracts the row's maximum.
+template <bool log, typename T, typename Row>
+C10_NOINLINE void shifted_softmax(const Row& row, const T* x, T* y) {
+  const Vec<T> shift = softmax_shift(row.max(x));
+  const auto power = [&](int64_t i) { return exp_lanes(load(x + i) - shift); };
+  const Vec<T> sum = row.sum(power);
+  const Vec<T> total = Vec<T>::blendv(sum, Vec<T>(1), sum == Vec<T>(0));
+  if constexpr (log) {
+    std::array<T, kLanes<T>> logs;
+    total.store(logs.data());
+    for (int64_t lane = 0; lane < row.distinct_lanes(); ++lane) {
+      logs[lane] = std::log(logs[lane]);
+    }
+    const Vec<T> log_total = row.distinct_lanes() == 1 ? Vec<T>(logs[0]) : load(logs.data());
+    row.for_each([&](int64_t i) { store(y + i, load(x + i) - shift - log_total); });
+  } else {
+    row.for_each([&](int64_t i) { store(y + i, power(i) / total); });
+  }
+}
+
+/// A row whose plain exponentials sum to a moderate number needs no shift. Nearly all rows do,
+/// and then the exponentials of a block are one loop with no regard for rows.
+template <typename T>
+void softmax_block(const Block& block, const T* x, T* powers, T* y) {
+  const Vec<T> smallest(0x1p-16);
+  const Vec<T> largest(0x1p100);
+  for (int64_t i = 0; i < block.size; i += kLanes<T>) {
+    store(powers + i, exp_lanes(load(x + i)));
+  }
+  block.for_each_row<T>([&](const auto& row) {
+    const Vec<T> total = row.sum([&](int64_t i) { return load(powers + i); });
+    const unsigned immoderate = (((total > smallest) & (total < largest)) & Vec<T>(1)).zero_mask();
+    if ((immoderate & ((1U << row.distinct_lanes()) - 1)) == 0) {
+      row.for_each([&](int64_t i) { store(y + i, load(powers + i) / total); });
+    } else if (row.begin < row.end) {
+      shifted_softmax</*log=*/false>(row, x, y);
+    }
+  });
+}
+
+template <typename T>
+void log_softmax_block(const Block& block, const T* x, T* y) {
+  block.for_each_row<T>([&](const auto& row) { shifted_softmax</*log=*/true>(row, x, y); });
+}
+
+template <typename T>
+void softmax_backward_block(const Block& block, const T* y, const T* g, T* grad) {
+  block.for_each_row<T>([&](const auto& row) {
+    const Vec<T> dot = row.sum([&](int64_t i) { return load(y + i) * load(g + i); });
+    row.for_each([&](int64_t i) { store(grad + i, load(y + i) * (load(g + i) - dot)); });
+  });
+}
+
+template <typename T>
+void log_softmax_backward_block(const Block& block, const T* y, const T* g, T* grad) {
+  block.for_each_row<T>([&](const auto& row) {
+    const Vec<T> total = row.sum([&](int64_t i) { return load(g + i); });
+    // The maximum may overlook NaN, so each entry is tested too.
+    const Vec<T> masked = (row.max(y) == Vec<T>(kMinusInfinity<T>));
+    row.for_each([&](int64_t i) {
+      const Vec<T> logs = load(y + i);
+      const Vec<T> dead = masked & (logs == Vec<T>(kMinusInfinity<T>));
+      store(grad + i, Vec<T>::blendv(load(g + i) - exp_lanes(logs) * total, Vec<T>(0), dead));
+    });
+  });
+}
+
+}  // namespace
+}  // namespace CPU_CAPABILITY
+
+template <>
+void run_cpu<kIsa>(const SoftmaxArgs& args) {
+  dispatch_floating(args.dtype, [&]<typename T>() {
+    for_each_block<Math<T>>(args, [&](const Block& block, auto& buffers) {
+      auto& [values, powers, out] = buffers;
+      const Math<T>* x = values.read(block, static_cast<const T*>(args.values));
+      if (args.log) {
+        log_softmax_block(block, x, out.sized_for(block));
+      } else {
+        softmax_block(block, x, powers.sized_for(block), out.sized_for(block));
+      }
+      out.write(block, static_cast<T*>(args.out));
+    });
+  });
+}
+
+template <>
+void run_cpu<kIsa>(const SoftmaxBackwardArgs& args) {
+  dispatch_floating(args.dtype, [&]<typename T>() {
+    for_each_block<Math<T>>(args, [&](const Block& block, auto& buffers) {
+      auto& [out, grad_out, grad_values] = buffers;
+      (args.log ? log_softmax_backward_block<Math<T>>
+                : softmax_backward_block<Math<T>>)(block,
+                                                   out.read(block, static_cast<const T*>(args.out)),
+                                                   grad_out.read(
+                                                       block, static_cast<const T*>(args.grad_out)),
+                                                   grad_values.sized_for(block));
+      grad_values.write(block, static_cast<T*>(args.grad_values));
+    });
+  });
+}
+
+}  // namespace sparseloom

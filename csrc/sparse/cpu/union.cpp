@@ -1,0 +1,244 @@
+// Both patterns are read as one sorted list of (row, column) keys, so short rows cost no branches
+// and long rows need no care. The lists are cut into pieces with equal numbers of entries. A merge
+// waits on its own last comparison, so each thread advances several pieces in turns.
+#include <c10/macros/Macros.h>
+#include <sparseloom/core/parallel.h>
+#include <sparseloom/sparse/union_kernel.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <memory>
+#include <ranges>
+#include <vector>
+
+namespace sparseloom {
+inline namespace CPU_CAPABILITY {
+namespace {
+
+constexpr int64_t kPieceEntries = 1024;
+/// A cut moves by one rather than part two equal keys, and a sentinel ends each list.
+constexpr int64_t kPieceCapacity = kPieceEntries + PlanBlock::kEntries;
+constexpr int kStreams = 4;
+
+template <typename Predicate>
+int64_t first_failing(int64_t begin, int64_t end, const Predicate& predicate) {
+  return *std::ranges::partition_point(std::views::iota(begin, end), predicate);
+}
+
+/// A place in the merge of two patterns.
+struct Cut {
+  int64_t row;
+  int64_t a;
+  int64_t b;
+};
+
+/// The cut with `count` entries of the two patterns before it.
+Cut find_cut(const PatternView& a, const PatternView& b, int64_t count) {
+  const int64_t rows = a.flat_rows();
+  if (count >= a.nnz + b.nnz) {
+    return {rows - 1, a.nnz, b.nnz};
+  }
+  const int64_t row =
+      first_failing(0, rows, [&](int64_t r) { return a.crow[r + 1] + b.crow[r + 1] <= count; });
+  const int64_t b_end = b.crow[row + 1];
+  const int64_t i = first_failing(std::max(a.crow[row], count - b_end),
+                                  std::min(a.crow[row + 1], count - b.crow[row]),
+                                  [&](int64_t i) { return a.col[i] <= b.col[count - i - 1]; });
+  const int64_t j = count - i;
+  return {row, i, j + (i > a.crow[row] && j < b_end && a.col[i - 1] == b.col[j])};
+}
+
+/// For each entry of a piece's union, whether each side has it.
+struct PieceBits {
+  std::array<uint64_t, kPieceCapacity / 64> in_a;
+  std::array<uint64_t, kPieceCapacity / 64> in_b;
+  int64_t count;
+};
+
+template <typename Key>
+void write_keys(const PatternView& pattern, int64_t first_row, int64_t last_row, int64_t begin,
+                int64_t end, Key* keys) {
+  const int64_t count = end - begin;
+  std::fill_n(keys, count + 1, 0);
+  for (int64_t row = first_row + 1; row <= last_row; ++row) {
+    keys[pattern.crow[row] - begin] += pattern.columns;
+  }
+  Key row_key = 0;
+  const Indices col = pattern.col;
+  for (int64_t i = 0; i < count; ++i) {
+    row_key += keys[i];
+    keys[i] = row_key + col[begin + i];
+  }
+  keys[count] = ~Key{0};
+}
+
+/// Packs bit `shift` of 64 bytes.
+uint64_t pack_bits(const uint8_t* bytes, int shift) {
+  static_assert(std::endian::native == std::endian::little);
+  uint64_t bits = 0;
+  for (int i = 0; i < 64; i += 8) {
+    uint64_t eight = 0;
+    std::memcpy(&eight, bytes + i, sizeof(eight));
+    bits |= ((eight >> shift & 0x0101010101010101) * 0x0102040810204080) >> 56 << i;
+  }
+  return bits;
+}
+
+/// `Key` is an unsigned type that holds `row * columns + column`.
+template <typename Key>
+class PieceMerger {
+ public:
+  void merge(const UnionArgs& args, int64_t first_piece, PieceBits* pieces) {
+    std::array<Position, kStreams> at{};
+    std::array<Position, kStreams> ends{};
+    Cut from = find_cut(args.a, args.b, first_piece * kPieceEntries);
+    for (int s = 0; s < kStreams; ++s) {
+      const Cut to = find_cut(args.a, args.b, (first_piece + s + 1) * kPieceEntries);
+      write_keys(args.a, from.row, to.row, from.a, to.a, a_keys_[s]);
+      write_keys(args.b, from.row, to.row, from.b, to.b, b_keys_[s]);
+      ends[s] = {to.a - from.a, to.b - from.b};
+      from = to;
+    }
+
+    // A stream has at least as many steps left as its longer side has entries.
+    const auto safe_steps = [&](int s) {
+      return std::max(ends[s].a - at[s].a, ends[s].b - at[s].b);
+    };
+    int64_t done = 0;
+    while (true) {
+      int64_t steps = safe_steps(0);
+      for (int s = 1; s < kStreams; ++s) {
+        steps = std::min(steps, safe_steps(s));
+      }
+      if (steps == 0) {
+        break;
+      }
+      at = advance_together(at, done, done + steps);
+      done += steps;
+    }
+
+    for (int s = 0; s < kStreams; ++s) {
+      int64_t count = done;
+      while (safe_steps(s) > 0) {
+        step(s, at[s], count++);
+      }
+      pack(sides_[s], count, pieces[s]);
+    }
+  }
+
+ private:
+  struct Position {
+    int64_t a;
+    int64_t b;
+  };
+
+  C10_ALWAYS_INLINE void step(int stream, Position& at, int64_t output) {
+    const Key a = a_keys_[stream][at.a];
+    const Key b = b_keys_[stream][at.b];
+    const int64_t takes_a = a <= b;
+    const int64_t takes_b = b <= a;
+    sides_[stream][output] = takes_a + 2 * takes_b;
+    at.a += takes_a;
+    at.b += takes_b;
+  }
+
+  // Alone, so that all the positions stay in registers.
+  C10_NOINLINE std::array<Position, kStreams> advance_together(
+      const std::array<Position, kStreams>& from, int64_t begin, int64_t end) {
+    auto [first, second, third, fourth] = from;
+    for (int64_t output = begin; output < end; ++output) {
+      step(0, first, output);
+      step(1, second, output);
+      step(2, third, output);
+      step(3, fourth, output);
+    }
+    return {first, second, third, fourth};
+  }
+
+  static void pack(uint8_t* sides, int64_t count, PieceBits& piece) {
+    const int64_t words = ceil_div(count, 64);
+    std::fill(sides + count, sides + words * 64, 0);
+    for (int64_t word = 0; word < words; ++word) {
+      piece.in_a[word] = pack_bits(sides + word * 64, 0);
+      piece.in_b[word] = pack_bits(sides + word * 64, 1);
+    }
+    piece.count = count;
+  }
+
+  Key a_keys_[kStreams][kPieceCapacity];
+  Key b_keys_[kStreams][kPieceCapacity];
+  uint8_t sides_[kStreams][kPieceCapacity];
+};
+
+template <typename Key>
+std::vector<PieceBits> merge_pieces(const UnionArgs& args) {
+  const int64_t groups = ceil_div(args.a.nnz + args.b.nnz, kStreams * kPieceEntries);
+  std::vector<PieceBits> pieces(groups * kStreams);
+  parallel_for(groups, kStreams * kPieceEntries, [&](int64_t begin, int64_t end) {
+    const auto merger = std::make_unique_for_overwrite<PieceMerger<Key>>();
+    for (int64_t group = begin; group < end; ++group) {
+      merger->merge(args, group * kStreams, &pieces[group * kStreams]);
+    }
+  });
+  return pieces;
+}
+
+/// Joins the pieces' bits, and returns the number of blocks used.
+int64_t write_plan(const std::vector<PieceBits>& pieces, PlanBlock* plan) {
+  int64_t nnz = 0;
+  for (const PieceBits& piece : pieces) {
+    const int shift = nnz % 64;
+    PlanBlock* block = plan + nnz / 64;
+    for (int64_t word = 0; word * 64 < piece.count; ++word, ++block) {
+      block->in_a |= piece.in_a[word] << shift;
+      block->in_b |= piece.in_b[word] << shift;
+      if (shift > 0 && (word + 1) * 64 - shift < piece.count) {
+        block[1].in_a = piece.in_a[word] >> (64 - shift);
+        block[1].in_b = piece.in_b[word] >> (64 - shift);
+      }
+    }
+    nnz += piece.count;
+  }
+  const int64_t blocks = ceil_div(nnz, 64);
+  for (int64_t i = 1; i < blocks; ++i) {
+    plan[i].a_start = plan[i - 1].a_start + std::popcount(plan[i - 1].in_a);
+    plan[i].b_start = plan[i - 1].b_start + std::popcount(plan[i - 1].in_b);
+  }
+  return blocks;
+}
+
+/// A row starts after the entries of both sides before it, less those that they share.
+void write_crow(const UnionArgs& args, int64_t blocks) {
+  const Indices a_crow = args.a.crow;
+  int64_t row = 0;
+  int64_t shared = 0;
+  const auto write_rows_up_to = [&](int64_t a_entry) {
+    for (; row <= args.a.flat_rows() && a_crow[row] <= a_entry; ++row) {
+      args.crow.set(row, a_crow[row] + args.b.crow[row] - shared);
+    }
+  };
+  for (const PlanBlock* block = args.plan; block < args.plan + blocks; ++block) {
+    for (uint64_t both = block->in_a & block->in_b; both != 0; both &= both - 1) {
+      write_rows_up_to(block->a_start + std::popcount(block->in_a & (both - 1) & ~both));
+      ++shared;
+    }
+  }
+  write_rows_up_to(args.a.nnz);
+}
+
+}  // namespace
+}  // namespace CPU_CAPABILITY
+
+template <>
+void run_cpu<Isa::CPU_CAPABILITY>(const UnionArgs& args) {
+  int64_t elements = 0;
+  const std::vector<PieceBits> pieces =
+      __builtin_mul_overflow(args.a.flat_rows(), args.a.columns, &elements)
+          ? merge_pieces<__uint128_t>(args)
+          : merge_pieces<uint64_t>(args);
+  write_crow(args, write_plan(pieces, args.plan));
+}
+
+}  // namespace sparseloom

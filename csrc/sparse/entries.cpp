@@ -1,0 +1,89 @@
+#include <sparseloom/core/launch.h>
+#include <sparseloom/core/op.h>
+#include <sparseloom/sparse/entries.h>
+#include <sparseloom/sparse/pattern_cache.h>
+
+namespace sparseloom {
+namespace {
+
+at::Tensor entry_rows_kernel(const at::Tensor& crow, c10::SymInt nnz, std::string_view op,
+                             std::string_view argument) {
+  check_index_vector({op, argument}, crow);
+  at::Tensor rows = empty_result({std::move(nnz)}, crow.options().dtype(at::kLong));
+  if (!rows.is_meta()) {
+    const at::Tensor offsets = checked_crow({op, argument}, crow, rows.numel());
+    launch(rows.device(), EntryRowsArgs{indices_of(offsets), offsets.numel() - 1, rows.numel(),
+                                        rows.mutable_data_ptr<int64_t>()});
+  }
+  return rows;
+}
+
+const Op<decltype(entry_rows_kernel)> entry_rows_op("sparseloom::_entry_rows");
+
+/// Each entry's row in a dense operand whose batch and row dimensions are merged.
+at::Tensor dense_index(const Pattern& pattern, Axis axis) {
+  if (axis == Axis::Columns && !pattern.is_batched()) {
+    return pattern.stored_col().to(at::kLong);
+  }
+  if (axis == Axis::Rows) {
+    return entry_rows({"Pattern", "crow"}, pattern.stored_crow(), pattern.sym_nnz());
+  }
+  const at::Tensor indices = pattern.indices();
+  return indices[0] * pattern.sym_columns() + indices[2];
+}
+
+struct PermuteFunction : torch::autograd::Function<PermuteFunction> {
+  static at::Tensor forward(AutogradContext* ctx, const at::Tensor& values,
+                            const at::Tensor& order) {
+    ctx->save_for_backward({order});
+    return values.index_select(0, order);
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    return {unpermute(grads[0], ctx->get_saved_variables()[0]), {}};
+  }
+};
+
+}  // namespace
+
+at::Tensor entry_rows(const Subject& subject, const at::Tensor& crow, const c10::SymInt& nnz) {
+  return entry_rows_op(crow, nnz, subject.op, subject.argument);
+}
+
+at::Tensor sum_by(const at::Tensor& values, const at::Tensor& index, const c10::SymInt& count) {
+  return values.new_zeros_symint(concat(count, heads_of(values))).index_add(0, index, values);
+}
+
+at::Tensor gather_entries(const Pattern& pattern, const at::Tensor& dense, Axis axis) {
+  return dense.flatten(0, pattern.is_batched() ? 1 : 0).index_select(0, dense_index(pattern, axis));
+}
+
+at::Tensor scatter_entries(const Pattern& pattern, const at::Tensor& values, Axis axis) {
+  const Shape rows = dense_rows(pattern, axis);
+  return sum_by(values, dense_index(pattern, axis), pattern.sym_batch() * rows.back())
+      .reshape_symint(concat(rows, heads_of(values)));
+}
+
+c10::List<std::optional<at::Tensor>> as_index_list(const at::Tensor& indices) {
+  c10::List<std::optional<at::Tensor>> list;
+  for (const at::Tensor& coordinate : indices.unbind()) {
+    list.push_back(coordinate);
+  }
+  return list;
+}
+
+at::Tensor permute(const at::Tensor& values, const at::Tensor& order) {
+  return needs_composed(values) ? values.index_select(0, order)
+                                : PermuteFunction::apply(values, order);
+}
+
+at::Tensor unpermute(const at::Tensor& values, const at::Tensor& order) {
+  return values.index_copy(0, order, values);
+}
+
+TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
+  define_op<entry_rows_op, entry_rows_kernel>(
+      library, "(Tensor crow, SymInt nnz, str op, str argument) -> Tensor");
+}
+
+}  // namespace sparseloom

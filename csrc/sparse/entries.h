@@ -1,0 +1,27 @@
+// Moves data between entries and rows in plain torch ops. Composed twins are built from these.
+#pragma once
+
+#include <sparseloom/sparse/operands.h>
+
+namespace sparseloom {
+
+/// The flat row of each entry, as int64. Checks `crow`.
+at::Tensor entry_rows(const Subject& subject, const at::Tensor& crow, const c10::SymInt& nnz);
+
+/// `[count, ...]`: the sum of the `values` with each `index`.
+at::Tensor sum_by(const at::Tensor& values, const at::Tensor& index, const c10::SymInt& count);
+
+/// For each entry, the row of `dense` that its own row or column names.
+at::Tensor gather_entries(const Pattern& pattern, const at::Tensor& dense, Axis axis);
+
+/// The adjoint of `gather_entries`.
+at::Tensor scatter_entries(const Pattern& pattern, const at::Tensor& values, Axis axis);
+
+/// `[rank, nnz]` coordinates as the argument of `index` and `index_put`.
+c10::List<std::optional<at::Tensor>> as_index_list(const at::Tensor& indices);
+
+/// `values[order]` for a permutation, whose gradient needs no sum.
+at::Tensor permute(const at::Tensor& values, const at::Tensor& order);
+at::Tensor unpermute(const at::Tensor& values, const at::Tensor& order);
+
+}  // namespace sparseloom

@@ -1,0 +1,145 @@
+// The C++ interface as ops on plain tensors, which is how Python reaches it and how torch.compile
+// traces it. A pattern is passed as `crow, col, shape`, and a matrix adds its `values`.
+#include <sparseloom/sparse/ops.h>
+#include <sparseloom/sparse/pattern_op.h>
+
+namespace sparseloom {
+namespace {
+
+using at::Tensor;
+using Sizes = c10::SymIntArrayRef;
+using Parts = std::tuple<Tensor, Tensor, Tensor>;
+
+Parts parts_of(const CSR& a) {
+  return {a.pattern().stored_crow(), a.pattern().stored_col(), a.values()};
+}
+
+/// Defines `body`, which takes a pattern first, as the op `name`.
+template <auto body>
+void define_on_pattern(torch::Library& library, const char* name, const std::string& rest) {
+  define_composite_op(library, name, (SPARSELOOM_PATTERN_SCHEMA + rest).c_str(),
+                      PatternOp<std::remove_pointer_t<decltype(body)>>::template kEntry<body>);
+}
+
+template <auto body, typename = decltype(body)>
+struct OnMatrix;
+
+template <auto body, typename Result, typename... Args>
+struct OnMatrix<body, Result (*)(const CSR&, Args...)> {
+  static Result call(const Pattern& pattern, const Tensor& values, Args... args) {
+    return body(CSR(pattern, values), args...);
+  }
+};
+
+/// Defines `body`, which takes a matrix first, as the op `name`.
+template <auto body>
+void define_on_matrix(torch::Library& library, const char* name, const std::string& rest) {
+  define_on_pattern<&OnMatrix<body>::call>(library, name, ", Tensor values" + rest);
+}
+
+template <typename... Args>
+struct OnTwoMatrices {
+  template <CSR (*body)(const CSR&, const CSR&, Args...)>
+  static Parts call(const CSR& a, const Tensor& crow, const Tensor& col, Sizes shape,
+                    const Tensor& values, Args... args) {
+    return parts_of(body(a, CSR(Pattern::from_stored(crow, col, shape), values), args...));
+  }
+
+  template <CSR (*body)(const CSR&, const CSR&, Args...)>
+  static void define(torch::Library& library, const char* name, const std::string& rest = "") {
+    define_on_matrix<&call<body>>(
+        library, name,
+        ", Tensor b_crow, Tensor b_col, SymInt[] b_shape, Tensor b_values" + rest +
+            ") -> (Tensor, Tensor, Tensor)");
+  }
+};
+
+std::tuple<Tensor, Tensor> own_pattern(const Pattern& given) {
+  const Pattern own =
+      Pattern::from_symint(given.stored_crow(), given.stored_col(), given.sym_shape());
+  return {own.stored_crow(), own.stored_col()};
+}
+
+Tensor indices(const Pattern& pattern) { return pattern.indices(); }
+
+Parts from_coo(const Tensor& indices, const Tensor& values, Sizes shape) {
+  return parts_of(CSR::from_coo_symint(indices, values, shape));
+}
+
+Parts from_edge_index(const Tensor& edge_index, c10::SymInt num_nodes,
+                      const std::optional<Tensor>& weights) {
+  return parts_of(CSR::from_edge_index(edge_index, std::move(num_nodes), weights));
+}
+
+Parts from_dense(const Tensor& dense) { return parts_of(CSR::from_dense(dense)); }
+Parts from_torch(const Tensor& sparse) { return parts_of(CSR::from_torch(sparse)); }
+Parts eye(const Tensor& like, int64_t n) { return parts_of(CSR::eye(n, like.options())); }
+
+Tensor checked_values(const CSR& a) { return a.values(); }
+Parts transpose(const CSR& a) { return parts_of(a.transpose()); }
+Tensor to_dense(const CSR& a) { return a.to_dense(); }
+Tensor to_torch(const CSR& a, std::optional<at::Layout> layout) { return a.to_torch(layout); }
+
+Tensor softmax_values(const CSR& a, int64_t dim, bool log) {
+  return (log ? log_softmax(a, dim) : softmax(a, dim)).values();
+}
+
+Tensor mul_values(const CSR& a, const Tensor& b) { return mul(a, b).values(); }
+Tensor matmul_result(const CSR& a, const Tensor& x) { return matmul(a, x); }
+
+Tensor edge_score_values(const Pattern& pattern, const Tensor& u, const Tensor& v) {
+  return edge_scores(pattern, u, v).values();
+}
+
+Tensor sampled_matmul_values(const Pattern& pattern, const Tensor& q, const Tensor& k) {
+  return sampled_matmul(pattern, q, k).values();
+}
+
+Tensor attention_result(const Pattern& pattern, const Tensor& q, const Tensor& k, const Tensor& v,
+                        std::optional<double> scale, const std::optional<Tensor>& bias,
+                        double dropout_p) {
+  return attention(q, k, v, pattern, scale, bias, dropout_p);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
+  define_on_pattern<own_pattern>(library, "_pattern_new", ") -> (Tensor, Tensor)");
+  define_on_pattern<indices>(library, "_pattern_indices", ") -> Tensor");
+
+  define_composite_op(library, "_csr_from_coo",
+                      "(Tensor indices, Tensor values, SymInt[] shape) -> (Tensor, Tensor, Tensor)",
+                      from_coo);
+  define_composite_op(
+      library, "_csr_from_edge_index",
+      "(Tensor edge_index, SymInt num_nodes, Tensor? weights) -> (Tensor, Tensor, Tensor)",
+      from_edge_index);
+  define_composite_op(library, "_csr_from_dense", "(Tensor dense) -> (Tensor, Tensor, Tensor)",
+                      from_dense);
+  define_composite_op(library, "_csr_from_torch", "(Tensor sparse) -> (Tensor, Tensor, Tensor)",
+                      from_torch);
+  define_composite_op(library, "_csr_eye", "(Tensor like, int n) -> (Tensor, Tensor, Tensor)", eye);
+  define_on_matrix<checked_values>(library, "_csr_checked_values", ") -> Tensor");
+  define_on_matrix<transpose>(library, "_csr_transpose", ") -> (Tensor, Tensor, Tensor)");
+  define_on_matrix<to_dense>(library, "_csr_to_dense", ") -> Tensor");
+  define_on_matrix<to_torch>(library, "_csr_to_torch", ", Layout? layout) -> Tensor");
+
+  define_on_matrix<softmax_values>(library, "_csr_softmax", ", int dim, bool log) -> Tensor");
+  define_on_matrix<mul_values>(library, "_csr_mul", ", Tensor b) -> Tensor");
+  OnTwoMatrices<>::define<mul>(library, "_csr_mul_csr");
+  OnTwoMatrices<const Tensor&, const Tensor&>::define<add>(library, "_csr_add",
+                                                           ", Tensor alpha, Tensor beta");
+  OnTwoMatrices<>::define<maximum>(library, "_csr_maximum");
+  OnTwoMatrices<>::define<minimum>(library, "_csr_minimum");
+  define_on_matrix<sum>(library, "_csr_sum", ", int dim) -> Tensor");
+  define_on_matrix<matmul_result>(library, "_csr_matmul", ", Tensor x) -> Tensor");
+  define_on_pattern<edge_score_values>(library, "_pattern_edge_scores",
+                                       ", Tensor u, Tensor v) -> Tensor");
+  define_on_pattern<sampled_matmul_values>(library, "_pattern_sampled_matmul",
+                                           ", Tensor q, Tensor k) -> Tensor");
+  define_on_pattern<attention_result>(
+      library, "_pattern_attention",
+      ", Tensor q, Tensor k, Tensor v, float? scale, Tensor? bias, float dropout_p) -> Tensor");
+}
+
+}  // namespace sparseloom

@@ -1,0 +1,77 @@
+// Softmax within groups that are named by an index, with PyTorch Geometric's signature.
+#include <sparseloom/core/op.h>
+#include <sparseloom/sparse/entries.h>
+#include <sparseloom/sparse/ops.h>
+#include <sparseloom/sparse/softmax.h>
+#include <sparseloom/sparse/transpose.h>
+
+namespace sparseloom {
+namespace {
+
+constexpr std::string_view kName = "segment_softmax";
+
+/// The number of groups, once `index` is known to lie within it.
+int64_t checked_group_count(const at::Tensor& index, const std::optional<c10::SymInt>& num_nodes) {
+  const int64_t count = num_nodes ? num_nodes->expect_int()
+                        : index.numel() == 0
+                            ? 0
+                            : std::max<int64_t>(index.max().item<int64_t>(), 0) + 1;
+  TORCH_CHECK(count >= 0, kName, ": num_nodes must be in [0, 2^63), but is ", count);
+  check_indices({kName, "index"}, index, count);
+  return count;
+}
+
+std::tuple<at::Tensor, at::Tensor> group_kernel(const at::Tensor& index,
+                                                std::optional<c10::SymInt> num_nodes) {
+  check_index_vector({kName, "index"}, index);
+  const at::Tensor groups = index.contiguous();
+  return sort_into_groups(groups, checked_group_count(groups, std::move(num_nodes)));
+}
+
+const Op<decltype(group_kernel)> group_op("sparseloom::_group");
+
+// Asking a GPU would make the host wait, which costs more than sorting.
+bool is_known_sorted(const at::Tensor& index) {
+  return is_plain(index) && index.is_cpu() &&
+         (index.slice(0, 1) >= index.slice(0, 0, -1)).all().item<bool>();
+}
+
+at::Tensor softmax_by_index(const at::Tensor& values, const at::Tensor& index,
+                            std::optional<c10::SymInt> num_nodes) {
+  check_index_vector({kName, "index"}, index);
+  check_same_device({kName, "index"}, index, values);
+  check_sizes({kName, "index"}, "the length of src along dim,", index.sym_sizes(),
+              values.sym_sizes().slice(0, 1));
+  if (is_known_sorted(index)) {
+    const at::Tensor groups = index.contiguous();
+    const at::Tensor ptr =
+        at::_convert_indices_from_coo_to_csr(groups, checked_group_count(groups, num_nodes));
+    return row_softmax(ptr, values, /*log=*/false);
+  }
+  const auto [ptr, order] = group_op(index, std::move(num_nodes));
+  return unpermute(row_softmax(ptr, permute(values, order), /*log=*/false), order);
+}
+
+}  // namespace
+
+at::Tensor segment_softmax(const at::Tensor& src, const std::optional<at::Tensor>& index,
+                           const std::optional<at::Tensor>& ptr,
+                           std::optional<c10::SymInt> num_nodes, int64_t dim) {
+  TORCH_CHECK(index || ptr, kName, ": index or ptr must be given");
+  check_floating({kName, "src"}, src);
+  const at::Tensor values = src.movedim(wrap_dim(kName, dim, src.dim()), 0);
+  const at::Tensor out = ptr ? row_softmax(*ptr, values, /*log=*/false)
+                             : softmax_by_index(values, *index, std::move(num_nodes));
+  return out.movedim(0, dim);
+}
+
+TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
+  define_sized_by_data_op<group_op, group_kernel>(
+      library, "(Tensor index, SymInt? num_nodes) -> (Tensor, Tensor)");
+  define_composite_op(
+      library, "segment_softmax",
+      "(Tensor src, Tensor? index, Tensor? ptr=None, SymInt? num_nodes=None, int dim=0) -> Tensor",
+      segment_softmax);
+}
+
+}  // namespace sparseloom

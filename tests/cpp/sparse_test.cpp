@@ -1,0 +1,146 @@
+#include <gtest/gtest.h>
+#include <sparseloom/core/parallel.h>
+#include <sparseloom/sparseloom.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <set>
+#include <thread>
+
+namespace sparseloom {
+namespace {
+
+using Inputs = std::vector<at::Tensor>;
+
+at::Tensor random(at::IntArrayRef sizes) { return at::randn(sizes, at::kDouble); }
+
+CSR random_matrix(at::IntArrayRef shape, double density = 0.5) {
+  return CSR::from_dense(random(shape) * (at::rand(shape) < density));
+}
+
+/// Compares autograd with central differences along a random direction of each input.
+void expect_gradients(const std::function<at::Tensor(const Inputs&)>& function, Inputs inputs) {
+  constexpr double kStep = 1e-6;
+  for (at::Tensor& input : inputs) {
+    input = input.detach().requires_grad_();
+  }
+  const at::Tensor result = function(inputs);
+  const at::Tensor upstream = at::randn_like(result);
+  const Inputs gradients = torch::autograd::grad({result}, inputs, {upstream});
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const at::Tensor direction = at::randn_like(inputs[i]);
+    const auto loss_at = [&](double step) {
+      Inputs moved = inputs;
+      moved[i] = inputs[i] + step * direction;
+      return (function(moved) * upstream).sum().item<double>();
+    };
+    EXPECT_NEAR((gradients[i] * direction).sum().item<double>(),
+                (loss_at(kStep) - loss_at(-kStep)) / (2 * kStep), 1e-5)
+        << "input " << i;
+  }
+}
+
+/// The parameter is the number of heads, or 0 for none.
+class SparseOps : public testing::TestWithParam<int64_t> {
+ protected:
+  SparseOps() { at::manual_seed(0); }
+
+  at::Tensor with_heads(std::vector<int64_t> front, at::IntArrayRef back = {}) const {
+    if (GetParam() > 0) {
+      front.push_back(GetParam());
+    }
+    front.insert(front.end(), back.begin(), back.end());
+    return random(front);
+  }
+
+  const CSR a = random_matrix({2, 7, 75});
+  const CSR b = random_matrix({2, 7, 75});
+};
+
+TEST_P(SparseOps, SoftmaxGradients) {
+  for (const int64_t dim : {-1, -2}) {
+    expect_gradients([&](const Inputs& x) { return softmax(a.with_values(x[0]), dim).values(); },
+                     {with_heads({a.nnz()})});
+    expect_gradients(
+        [&](const Inputs& x) { return log_softmax(a.with_values(x[0]), dim).values(); },
+        {with_heads({a.nnz()})});
+  }
+}
+
+TEST_P(SparseOps, MulGradients) {
+  for (const at::Tensor& factor : {random({}), random({2, 1, 1}), random({7, 1}), random({75})}) {
+    expect_gradients([&](const Inputs& x) { return mul(a.with_values(x[0]), x[1]).values(); },
+                     {with_heads({a.nnz()}), factor});
+  }
+}
+
+TEST_P(SparseOps, MergeGradients) {
+  expect_gradients(
+      [&](const Inputs& x) {
+        const CSR left = a.with_values(x[0]);
+        const CSR right = b.with_values(x[1]);
+        return (add(maximum(left, right), minimum(left, right), x[2], x[3]) + left * right)
+            .values();
+      },
+      {with_heads({a.nnz()}), with_heads({b.nnz()}), random({}), random({})});
+}
+
+TEST_P(SparseOps, ProductGradients) {
+  expect_gradients([&](const Inputs& x) { return matmul(sampled_matmul(a, x[0], x[1]), x[2]); },
+                   {with_heads({2, 7}, 19), with_heads({2, 75}, 19), with_heads({2, 75}, 37)});
+  expect_gradients([&](const Inputs& x) { return sum(edge_scores(a, x[0], x[1]), -2); },
+                   {with_heads({2, 7}), with_heads({2, 75})});
+}
+
+TEST_P(SparseOps, AttentionGradients) {
+  expect_gradients([&](const Inputs& x) { return attention(x[0], x[1], x[2], a, 0.3, x[3]); },
+                   {with_heads({2, 7}, 9), with_heads({2, 75}, 9), with_heads({2, 75}, 5),
+                    with_heads({a.nnz()})});
+}
+
+INSTANTIATE_TEST_SUITE_P(Heads, SparseOps, testing::Values(0, 3, 9));
+
+TEST(Sparse, MatchesDenseInEveryFloatingType) {
+  at::manual_seed(0);
+  for (const at::ScalarType dtype : {at::kFloat, at::kDouble, at::kBFloat16, at::kHalf}) {
+    const CSR a = random_matrix({90, 300}).to(dtype);
+    const CSR b = random_matrix({90, 300}, 0.1).to(dtype);
+    const at::Tensor x = random({300, 11}).to(dtype);
+    const at::Tensor dense = a.to_dense().to(at::kDouble);
+    const at::Tensor weights = dense.masked_fill(dense == 0, -INFINITY).softmax(1);
+    EXPECT_TRUE(maximum(a, b).to_dense().equal(at::maximum(a.to_dense(), b.to_dense())));
+    EXPECT_TRUE((a - b).to_dense().equal(a.to_dense() - b.to_dense()));
+    EXPECT_TRUE(a.transpose().to_dense().equal(a.to_dense().t()));
+    EXPECT_TRUE(
+        matmul(softmax(a), x).to(at::kDouble).allclose(weights.mm(x.to(at::kDouble)), 0, 0.01));
+  }
+}
+
+TEST(Sparse, NamesTheFirstBadIndex) {
+  try {
+    const Pattern pattern(at::tensor({0, 1, 3}), at::tensor({0, 9, 7}), {2, 10});
+    FAIL() << "accepted " << pattern.nnz() << " unsorted entries";
+  } catch (const c10::Error& error) {
+    EXPECT_STREQ(error.what_without_backtrace(),
+                 "Pattern: col must increase within a row, but row 1 has 7 after 9 at position 2");
+  }
+}
+
+TEST(Parallel, TwoThreadsShareRowsByEntries) {
+  const int threads_before = at::get_num_threads();
+  at::set_num_threads(2);
+  const std::vector<int64_t> crow{0, 300'000, 400'000, 500'000, 550'000, 599'000};
+  std::mutex mutex;
+  std::set<std::thread::id> threads;
+  std::set<std::pair<int64_t, int64_t>> ranges;
+  parallel_for_rows({crow.data(), true}, 5, 1, [&](int64_t begin, int64_t end) {
+    const std::scoped_lock lock(mutex);
+    threads.insert(std::this_thread::get_id());
+    ranges.emplace(begin, end);
+  });
+  at::set_num_threads(threads_before);
+  EXPECT_EQ(threads.size(), 2);
+  EXPECT_EQ(ranges, (decltype(ranges){{0, 1}, {1, 5}}));
+}
+
+}  // namespace
+}  // namespace sparseloom

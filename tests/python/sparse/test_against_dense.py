@@ -1,0 +1,86 @@
+"""Every op's result and gradients against dense float64 torch."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from matrices import FLOATS, INTEGERS, OPERATIONS, Problem, random_matrix, with_row_lengths
+
+every_op = pytest.mark.parametrize("name", OPERATIONS)
+sizes = st.integers(0, 9)
+densities = st.sampled_from([0.0, 0.15, 0.5, 1.0])
+
+
+@every_op
+@settings(max_examples=20)
+@given(
+    seed=st.integers(0, 1000),
+    shape=st.tuples(sizes, sizes) | st.tuples(st.integers(0, 3), sizes, sizes),
+    both_densities=st.tuples(densities, densities),
+    heads=st.sampled_from([(), (1,), (3,), (2, 2)]),
+    index=st.sampled_from([torch.int32, torch.int64]),
+)
+def test_any_small_problem(name, device, seed, shape, both_densities, heads, index):
+    torch.manual_seed(seed)
+    A, B = (random_matrix(shape, device, density, index=index) for density in both_densities)
+    Problem(name, A, B, heads).assert_matches_dense()
+
+
+@every_op
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("heads", [(), (2,)])
+def test_rows_around_every_vector_width(name, dtype, heads, device):
+    lengths = [0, 1, 2, 3, 4, 5, 7, 8, 9, 0, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129, 1]
+    A, B = (with_row_lengths(each, device) for each in (lengths, lengths[::-1]))
+    Problem(name, A, B, heads, dtype=dtype).assert_matches_dense()
+
+
+@every_op
+def test_rows_longer_than_a_block_on_several_threads(name, device):
+    lengths = [3, 2047, 2048, 2049, 0, 0, 40_000, 1, 4097]
+    A, B = (with_row_lengths(each, device) for each in (lengths, lengths[::-1]))
+    Problem(name, A, B, dim=1).assert_matches_dense(tolerance=1e-12)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "add", "maximum", "sum over dim 0"])
+@pytest.mark.parametrize("heads", [3, 4, 7, 8, 9, 15, 16, 17, 33])
+def test_heads_around_every_vector_width(name, heads, device):
+    Problem.small(
+        name, device, (40, 30), heads=(heads,), dtype=torch.float32
+    ).assert_matches_dense()
+
+
+@pytest.mark.parametrize("name", ["matmul", "sampled_matmul", "attention"])
+@pytest.mark.parametrize("dim", [1, 7, 8, 9, 16, 31, 64, 65, 127, 136])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_dims_around_every_tile(name, dim, dtype, device):
+    Problem.small(name, device, (2, 5, 90), heads=(2,), dim=dim, dtype=dtype).assert_matches_dense()
+
+
+@pytest.mark.parametrize("name", [name for name, op in OPERATIONS.items() if op.takes_integers])
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_integers(name, dtype, device):
+    Problem.small(name, device, (2, 20, 30), dtype=dtype).assert_matches_dense()
+
+
+@every_op
+def test_inputs_that_are_not_contiguous(name, device):
+    problem = Problem.small(name, device, (2, 6, 7), heads=(3,))
+
+    def on_strided_views(*inputs):
+        return problem.ours(*(torch.stack([tensor, -tensor], -1)[..., 0] for tensor in inputs))
+
+    problem.assert_matches_dense(on_strided_views)
+
+
+@every_op
+@pytest.mark.parametrize(("shape", "heads"), [((3, 4), ()), ((2, 2, 3), (2,))])
+def test_gradcheck(name, shape, heads, device):
+    problem = Problem.small(name, device, shape, heads=heads, dim=2)
+    assert torch.autograd.gradcheck(
+        problem.ours, problem.inputs, check_forward_ad=True, check_batched_grad=True
+    )
+    assert torch.autograd.gradgradcheck(
+        problem.ours, problem.inputs, check_fwd_over_rev=True, fast_mode=True
+    )

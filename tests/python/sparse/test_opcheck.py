@@ -1,0 +1,62 @@
+"""torch.library.opcheck on the public ops, and on every op that the sl.* functions reach."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+import sparseloom as sl
+from matrices import OPERATIONS, Problem, random_matrix
+
+ops = torch.ops.sparseloom
+
+
+class RecordCalls(TorchDispatchMode):
+    """Keeps the first call of each of our ops that has a kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "sparseloom":
+            self.calls.setdefault(op, args)
+        return op(*args, **(kwargs or {}))
+
+
+def opcheck(op, arguments):
+    differentiable = not op.name().endswith("_backward")
+
+    def leaf(tensor):
+        return tensor.detach().clone().requires_grad_(differentiable and tensor.is_floating_point())
+
+    torch.library.opcheck(op, tree_map_only(torch.Tensor, leaf, arguments))
+
+
+def test_public_ops(device):
+    A, B = (random_matrix((2, 3, 4), device, heads=(2,)) for _ in range(2))
+    factors = torch.randn(2, 1, 1, dtype=torch.float64, device=device)
+    rows, columns = A.indices()[1:]
+    csr = (A.crow, A.col, A.values, B.crow, B.col, B.values, A.shape)
+    coo = (A.indices().T, A.values, A.shape, B.indices().T, B.values, B.shape)
+    opcheck(ops.sparse_matrix_softmax.default, (A.crow, A.values))
+    opcheck(ops.sparse_matrix_log_softmax.default, (A.crow, A.values))
+    opcheck(ops.sparse_matrix_mul.default, (A.crow, A.values, A.shape, factors))
+    opcheck(ops.sparse_matrix_add.default, (*csr, *factors.flatten()))
+    opcheck(ops.sparse_sparse_maximum.default, coo)
+    opcheck(ops.segment_softmax.default, (A.values, columns + rows))
+
+
+def test_internal_ops(device):
+    with RecordCalls() as recorder:
+        for name in OPERATIONS:
+            problem = Problem.small(name, device, (2, 3, 4), heads=(2,))
+            problem.ours(*problem.inputs).sum().backward()
+        sl.CSR.from_coo(problem.A.indices(), problem.A.values, problem.A.shape)
+    assert len(recorder.calls) >= 20
+    for op, arguments in recorder.calls.items():
+        if op.name().startswith("sparseloom::_"):
+            opcheck(op, arguments)
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*non-leaf Tensor")

@@ -1,0 +1,167 @@
+"""The columns of the support table in docs/ops.md, for every op."""
+
+import io
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import sparseloom as sl
+from matrices import OPERATIONS, Problem, random_matrix
+
+every_op = pytest.mark.parametrize("name", OPERATIONS)
+
+
+@pytest.fixture
+def problem(name, device):
+    return Problem.small(name, device, (2, 4, 5), heads=(2,))
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def squared(function):
+    return lambda *inputs: function(*inputs).square().sum()
+
+
+@every_op
+def test_torch_func(problem):
+    every_input = tuple(range(len(problem.inputs)))
+    stacked = [torch.stack([tensor, tensor.cos(), -tensor]) for tensor in problem.inputs]
+    for transformed in (
+        lambda f: torch.func.grad(squared(f), every_input)(*problem.inputs),
+        lambda f: torch.func.jacrev(f, every_input)(*problem.inputs),
+        lambda f: torch.func.jvp(f, problem.inputs, tuple(each[1] for each in stacked)),
+        lambda f: torch.func.hessian(squared(f))(*problem.inputs),
+        lambda f: torch.vmap(f)(*stacked),
+        lambda f: torch.vmap(lambda last: f(*problem.inputs[:-1], last))(stacked[-1]),
+        lambda f: torch.vmap(torch.func.grad(squared(f)))(*stacked),
+    ):
+        torch.testing.assert_close(transformed(problem.ours), transformed(problem.dense))
+
+
+@every_op
+def test_vmap_over_a_recorded_backward(problem):
+    def gradients(function):
+        result = function(*problem.inputs)
+        upstream = torch.stack([result.detach().cos(), result.detach().sin()])
+        return torch.vmap(lambda g: torch.autograd.grad(result, problem.inputs, g))(upstream)
+
+    torch.testing.assert_close(gradients(problem.ours), gradients(problem.dense))
+
+
+def assert_compiles_once(name, device, backend):
+    compiled = torch.compile(OPERATIONS[name].ours, fullgraph=True, dynamic=True, backend=backend)
+    for step, shape in enumerate([(9, 11), (13, 8)]):
+        problem = Problem.small(name, device, shape, heads=(2,))
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            for _ in range(2):  # The second call would see a plan that the first had overwritten.
+                problem.assert_matches_dense(lambda *x, p=problem: compiled(p.A, p.B, *x))
+
+
+@every_op
+def test_compile_with_dynamic_sizes(name, device):
+    assert_compiles_once(name, device, "aot_eager")
+
+
+@pytest.mark.slow
+@every_op
+def test_compile_with_inductor(name, device):
+    assert_compiles_once(name, device, "inductor")
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+@every_op
+def test_export(problem):
+    arguments = (problem.A, problem.B, *problem.inputs)
+    exported = torch.export.export(Wrapper(problem.operation.ours), arguments)
+    torch.testing.assert_close(exported.module()(*arguments), problem.dense(*problem.inputs))
+
+
+def test_an_exported_program_is_saved_and_takes_other_matrices(device):
+    def layer(A, x):
+        return sl.softmax(sl.maximum(A, A.transpose())) @ x
+
+    def arguments(nodes):
+        x = torch.randn(nodes, 3, dtype=torch.float64, device=device)
+        return random_matrix((nodes, nodes), device), x
+
+    dynamic = torch.export.Dim.AUTO
+    sizes = ([[{0: dynamic}, {0: dynamic}, (dynamic, dynamic)], {0: dynamic}], {0: dynamic})
+    exported = torch.export.export(Wrapper(layer), arguments(6), dynamic_shapes=(sizes,))
+    file = io.BytesIO()
+    torch.export.save(exported, file)
+    other = arguments(9)
+    torch.testing.assert_close(torch.export.load(file).module()(*other), layer(*other))
+
+
+def test_matrices_are_built_and_returned_inside_a_compiled_graph(device):
+    def build(edges, weights, crow, col, values):
+        graph = sl.CSR.from_edge_index(edges, 5, weights)
+        return sl.softmax(2 * graph - sl.CSR(crow, col, values, (5, 5)))
+
+    other = random_matrix((5, 5), device)
+    weights = torch.randn(12, dtype=torch.float64, device=device)
+    arguments = (
+        torch.randint(5, (2, 12), device=device),
+        weights,
+        other.crow,
+        other.col,
+        other.values,
+    )
+    compiled = torch.compile(build, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*arguments).to_dense(), build(*arguments).to_dense())
+
+
+@every_op
+def test_autocast_takes_mixed_precisions(name, device):
+    problem = Problem.small(name, device, dtype=torch.float32)
+
+    def after_a_bfloat16_layer(first, *rest):
+        with torch.autocast(device.type, torch.bfloat16):
+            return problem.ours(first.bfloat16(), *rest)
+
+    problem.assert_matches_dense(after_a_bfloat16_layer, tolerance=0.05)
+
+
+def test_autocast_lowers_products(device):
+    A = random_matrix((4, 4), device, dtype=torch.float32)
+    x = torch.randn(4, 2, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        results = [A @ x, sl.sampled_matmul(A, x, x), sl.attention(x, x, x, A), sl.softmax(A)]
+    assert [result.dtype for result in results] == [torch.bfloat16] * 3 + [torch.float32]
+
+
+@every_op
+def test_a_pattern_from_inference_mode_serves_training(name, device):
+    with torch.inference_mode():
+        first = Problem.small(name, device)
+        torch.testing.assert_close(first.ours(*first.inputs), first.dense(*first.inputs))
+    Problem(name, first.A, first.B).assert_matches_dense()
+
+
+@every_op
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(problem, reentrant):
+    checkpoint(problem.ours, *problem.inputs, use_reentrant=reentrant).square().sum().backward()
+    expected = torch.autograd.grad(squared(problem.dense)(*problem.inputs), problem.inputs)
+    torch.testing.assert_close([tensor.grad for tensor in problem.inputs], list(expected))
+
+
+@every_op
+def test_deterministic_algorithms(problem):
+    torch.use_deterministic_algorithms(True)
+    try:
+        problem.assert_matches_dense()
+    finally:
+        torch.use_deterministic_algorithms(False)

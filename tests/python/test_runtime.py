@@ -1,0 +1,69 @@
+"""Instruction sets, threads and loading."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import sparseloom as sl
+from matrices import OPERATIONS, Problem, random_matrix
+from support import ROOT
+
+INSTRUCTION_SETS = ["DEFAULT", "AVX2", "AVX512"]
+NATIVE = torch.backends.cpu.get_cpu_capability()
+OLDER = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(NATIVE)] if NATIVE in INSTRUCTION_SETS else []
+KERNEL_TESTS = [f"sparse/test_{name}.py" for name in ("vectors", "against_dense", "semantics")]
+
+
+def run_python(*arguments, **environment):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        env=os.environ | environment,
+        cwd=ROOT / "tests" / "python",
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("instruction_set", OLDER)
+def test_older_instruction_sets(instruction_set):
+    options = ["-m", "pytest", "-x", "-q", "-p", "no:cacheprovider", *KERNEL_TESTS]
+    result = run_python(*options, ATEN_CPU_CAPABILITY=instruction_set.lower())
+    assert result.returncode == 0, result.stdout[-4000:]
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_results_do_not_depend_on_the_number_of_threads(name, threads):
+    A, B = (random_matrix((500, 400), "cpu") for _ in range(2))
+    results = []
+    for count in (1, 3):
+        threads(count)
+        torch.manual_seed(1)
+        fresh = (sl.CSR(M.crow, M.col, M.values, M.shape) for M in (A, B))
+        problem = Problem(name, *fresh, dtype=torch.float32)
+        results.append(problem.ours(*problem.inputs))
+    assert torch.equal(*results)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")
+def test_one_openmp_runtime_is_loaded():
+    maps = run_python("-c", "import sparseloom; print(open('/proc/self/maps').read())").stdout
+    assert len({line.split()[-1] for line in maps.splitlines() if "libgomp" in line}) == 1
+
+
+def test_another_torch_is_refused_with_the_fix():
+    result = run_python("-c", "import torch; torch.__version__ = '2.0.1'; import sparseloom")
+    message = result.stderr.splitlines()[-1]
+    assert message.startswith("ImportError: sparseloom was built for torch")
+    assert "torch 2.0.1 is installed: run `pip install" in message

@@ -1,0 +1,222 @@
+"""A sparse matrix: a pattern and its values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+import sparseloom
+from sparseloom._library import ops
+from sparseloom._pattern import Pattern, Shape
+
+if TYPE_CHECKING:
+    import scipy.sparse
+
+Parts = tuple[Tensor, Tensor, Tensor]  # crow, col and values, as an op returns them
+
+
+class CSR:
+    """A sparse matrix ``(M, N)``, or a batch ``(B, M, N)`` whose matrices may differ in nnz.
+
+    Args:
+        crow: ``B * M + 1`` offsets, int32 or int64.
+        col: the column of each entry, increasing within a row.
+        values: ``[nnz]``, or ``[nnz, *heads]`` for several heads on one pattern.
+        shape: ``(M, N)`` or ``(B, M, N)``.
+    """
+
+    _pattern: Pattern
+    _values: Tensor
+
+    def __init__(self, crow: Tensor, col: Tensor, values: Tensor, shape: Sequence[int]) -> None:
+        self._pattern = Pattern(crow, col, shape)
+        self._values = _checked(self._pattern, values)
+
+    @staticmethod
+    def _wrap(pattern: Pattern, values: Tensor) -> CSR:
+        """Joins what an op has already checked."""
+        matrix = object.__new__(CSR)
+        matrix._pattern, matrix._values = pattern, values
+        return matrix
+
+    @staticmethod
+    def _from_parts(parts: Parts, shape: Sequence[int]) -> CSR:
+        crow, col, values = parts
+        return CSR._wrap(Pattern._from_stored(crow, col, shape)._intern(), values)
+
+    def _stored(self) -> tuple[Tensor, Tensor, Shape, Tensor]:
+        """The form in which ops take a matrix."""
+        pattern = self._pattern
+        return pattern._crow, pattern._col, pattern._shape, self._values
+
+    @staticmethod
+    def from_pattern(pattern: Pattern, values: Tensor) -> CSR:
+        return CSR._wrap(pattern, _checked(pattern, values))
+
+    @staticmethod
+    def from_coo(indices: Tensor, values: Tensor, shape: Sequence[int]) -> CSR:
+        """From ``[rank, nnz]`` coordinates in any order. Duplicates are summed."""
+        return CSR._from_parts(ops._csr_from_coo(indices, values, shape), shape)
+
+    @staticmethod
+    def from_edge_index(edge_index: Tensor, num_nodes: int, weights: Tensor | None = None) -> CSR:
+        """From ``[2, edges]`` sources and targets. A row is a target; duplicates are summed."""
+        parts = ops._csr_from_edge_index(edge_index, num_nodes, weights)
+        return CSR._from_parts(parts, (num_nodes, num_nodes))
+
+    @staticmethod
+    def from_dense(tensor: Tensor) -> CSR:
+        """The nonzero elements of an ``(M, N)`` or ``(B, M, N)`` tensor. True counts as 1."""
+        return CSR._from_parts(ops._csr_from_dense(tensor), tensor.shape)
+
+    @staticmethod
+    def from_torch(tensor: Tensor) -> CSR:
+        """From a ``torch.sparse_coo`` or ``sparse_csr`` tensor, whose dense dims become heads."""
+        parts = ops._csr_from_torch(tensor)
+        return CSR._from_parts(parts, tensor.shape[: tensor.dim() - tensor.dense_dim()])
+
+    @staticmethod
+    def from_scipy(matrix: scipy.sparse.spmatrix | scipy.sparse.sparray) -> CSR:
+        """From a SciPy matrix or array of any format, which is left as it is."""
+        coo = matrix.tocoo()
+        indices = torch.stack([torch.tensor(axis) for axis in coo.coords])
+        return CSR.from_coo(indices, torch.tensor(coo.data), coo.shape)
+
+    @staticmethod
+    def stack(matrices: Sequence[CSR]) -> CSR:
+        """The batch ``(B, M, N)`` of matrices that are each ``(M, N)``."""
+        shapes = {matrix.shape for matrix in matrices}
+        if len(shapes) != 1 or len(matrices[0].shape) != 2:
+            raise ValueError(f"stack: matrices must have one shape (M, N), but have {shapes}")
+        indices = [
+            torch.nn.functional.pad(matrix.indices(), (0, 0, 1, 0), value=position)
+            for position, matrix in enumerate(matrices)
+        ]
+        values = torch.cat([matrix.values for matrix in matrices])
+        return CSR.from_coo(torch.cat(indices, 1), values, (len(matrices), *matrices[0].shape))
+
+    @staticmethod
+    def eye(
+        n: int, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
+    ) -> CSR:
+        return CSR._from_parts(ops._csr_eye(torch.empty(0, dtype=dtype, device=device), n), (n, n))
+
+    @property
+    def pattern(self) -> Pattern:
+        return self._pattern
+
+    @property
+    def values(self) -> Tensor:
+        return self._values
+
+    @property
+    def crow(self) -> Tensor:
+        """A copy of the row offsets."""
+        return self._pattern.crow
+
+    @property
+    def col(self) -> Tensor:
+        """A copy of the columns."""
+        return self._pattern.col
+
+    @property
+    def shape(self) -> Shape:
+        return self._pattern.shape
+
+    @property
+    def nnz(self) -> int:
+        return self._pattern.nnz
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._values.device
+
+    def indices(self) -> Tensor:
+        """The int64 coordinates of the entries, ``[rank, nnz]``."""
+        return self._pattern.indices()
+
+    def with_values(self, values: Tensor) -> CSR:
+        """A matrix that shares this one's pattern, and all that the pattern has derived."""
+        return CSR.from_pattern(self._pattern, values)
+
+    def transpose(self) -> CSR:
+        """Swaps the last two dimensions."""
+        *batch, rows, columns = self.shape
+        return CSR._from_parts(ops._csr_transpose(*self._stored()), (*batch, columns, rows))
+
+    def to(self, *args: Any, **kwargs: Any) -> CSR:
+        """Takes the arguments of ``Tensor.to``. A dtype applies to the values alone."""
+        values = self._values.to(*args, **kwargs)
+        return CSR.from_pattern(self._pattern.to(values.device), values)
+
+    def detach(self) -> CSR:
+        return CSR._wrap(self._pattern, self._values.detach())
+
+    def to_dense(self) -> Tensor:
+        """``[*shape, *heads]``."""
+        return ops._csr_to_dense(*self._stored())
+
+    def to_torch(self, layout: torch.layout | None = None) -> Tensor:
+        """By default ``torch.sparse_csr`` for one matrix, and ``torch.sparse_coo`` for a batch."""
+        return ops._csr_to_torch(*self._stored(), layout)
+
+    def to_scipy(self) -> scipy.sparse.csr_array:
+        """A copy of one matrix without heads. SciPy has no 16-bit floats, so those are widened."""
+        import scipy.sparse
+
+        if len(self.shape) != 2 or self._values.dim() != 1:
+            raise ValueError(f"to_scipy: SciPy's CSR holds no batch or heads, but this is {self!r}")
+        values = (
+            self._values.float() if self.dtype in (torch.half, torch.bfloat16) else self._values
+        )
+        arrays = tuple(part.numpy(force=True) for part in (values, self._pattern._col, self.crow))
+        return scipy.sparse.csr_array(arrays, shape=self.shape, copy=True)
+
+    def __add__(self, other: CSR) -> CSR:
+        return sparseloom.add(self, other)
+
+    def __sub__(self, other: CSR) -> CSR:
+        return sparseloom.add(self, other, beta=-1)
+
+    def __mul__(self, other: CSR | Tensor | float) -> CSR:
+        return sparseloom.mul(self, other)
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> CSR:
+        return sparseloom.mul(self, -1)
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return sparseloom.matmul(self, other)
+
+    def __reduce__(self) -> tuple[Callable[..., CSR], tuple[Pattern, Tensor]]:
+        return _unpickle_csr, (self._pattern, self._values)
+
+    def __repr__(self) -> str:
+        heads = f", heads={tuple(self._values.shape[1:])}" if self._values.dim() > 1 else ""
+        tensors = {"crow": self._pattern._crow, "col": self._pattern._col, "values": self._values}
+        lines = [f"shape={self.shape}, nnz={self.nnz}{heads}"]
+        lines += [
+            f"{name}={tensor!r}".replace("\n", "\n" + " " * (len(name) + 5))
+            for name, tensor in tensors.items()
+        ]
+        return "CSR(" + ",\n    ".join(lines) + ")"
+
+
+def _checked(pattern: Pattern, values: Tensor) -> Tensor:
+    ops._csr_checked_values(*pattern._stored(), values)
+    return values
+
+
+def _unpickle_csr(pattern: Pattern, values: Tensor) -> CSR:
+    return CSR.from_pattern(pattern, values)
+
+
+torch.serialization.add_safe_globals([_unpickle_csr])
