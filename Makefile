@@ -1,0 +1,71 @@
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# For example, CMAKE_ARGS=-DSPARSELOOM_CUDA=OFF.
+CMAKE_ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+export CMAKE_ARGS
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+CONFIGURE = $(BIN)/cmake -S . -G Ninja -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_ARGS)
+CPP_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
+
+.PHONY: build demo test test-sanitize test-full lint format bench clean
+
+build: $(VENV)/.requirements
+	$(CONFIGURE) -B build
+	$(BIN)/cmake --build build
+	@$(MAKE) --no-print-directory $(VENV)/.editable
+
+demo: build
+	$(BIN)/python examples/demo/run.py
+
+test: CMAKE_ARGS += -DSPARSELOOM_TESTS=ON
+test: $(VENV)/.requirements-dev build
+	$(BIN)/ctest --test-dir build --output-on-failure
+	$(BIN)/python -m pytest
+
+test-sanitize: $(VENV)/.requirements
+	$(CONFIGURE) -B build/sanitize -DSPARSELOOM_SANITIZE=ON -DSPARSELOOM_TESTS=ON \
+	  -DSPARSELOOM_CUDA=OFF -DSPARSELOOM_TRAINER=OFF -DSPARSELOOM_PACKAGE_DIR=$(CURDIR)/build/sanitize/package
+	$(BIN)/cmake --build build/sanitize
+	$(BIN)/ctest --test-dir build/sanitize --output-on-failure
+
+test-full: test test-sanitize
+	$(BIN)/python -m pytest -m slow
+
+lint: $(VENV)/.requirements-dev
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(CONFIGURE) -B build -DSPARSELOOM_TESTS=ON
+	$(BIN)/python tools/lint_cpp.py
+
+format: $(VENV)/.requirements-dev
+	$(BIN)/clang-format -i $(CPP_FILES)
+	$(BIN)/ruff format
+
+bench: $(VENV)/.requirements-dev build
+	@for script in benchmarks/bench_*.py; do $(BIN)/python $$script || exit; done
+
+clean:
+	rm -rf build torch_ext/sparseloom/bin torch_ext/sparseloom/lib
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.requirements: requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install -r $<
+	@touch $@
+
+$(VENV)/.requirements-dev: requirements-dev.txt $(VENV)/.requirements
+	$(BIN)/python -m pip install -r $<
+	@touch $@
+
+$(VENV)/.editable: setup.py pyproject.toml
+	$(BIN)/python -m pip install --no-build-isolation --no-deps --editable .
+	ln -sf $(CURDIR)/torch_ext/sparseloom/bin/sparseloom $(BIN)/sparseloom
+	@touch $@
