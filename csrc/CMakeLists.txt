@@ -24,7 +24,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND instruction_sets AVX2 AVX512)
 endif()
 set(AVX2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt -mtune=haswell)
-set(AVX512_flags ${AVX2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+# GCC 12 mistakes the undefined vectors in its own AVX-512 intrinsics for uninitialised ones.
+set(AVX512_flags ${AVX2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
 
 foreach(isa IN LISTS instruction_sets)
   set(target sparseloom_cpu_${isa})
