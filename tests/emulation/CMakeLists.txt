@@ -11,6 +11,7 @@ file(GLOB kernels CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/csrc/*/cuda/*.cu")
 list(FILTER kernels EXCLUDE REGEX "/cub\\.cu$")
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -O1)
 file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
+list(APPEND tests "${PROJECT_SOURCE_DIR}/csrc/core/cuda/runtime.cpp")
 set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O0)
 
 # The scheduler is the inner loop, and is left out of the sanitizers.
@@ -21,7 +22,7 @@ add_library(emulation_thread_pool OBJECT "${PROJECT_SOURCE_DIR}/csrc/core/parall
 target_link_libraries(emulation_thread_pool PRIVATE sparseloom_headers torch::cpu)
 
 add_executable(sparseloom_emulation_tests
-  arrays.cpp context.cpp ${tests} ${kernels} $<TARGET_OBJECTS:sparseloom_cpu_DEFAULT>)
+  arrays.cpp context.cpp patterns.cpp ${tests} ${kernels} $<TARGET_OBJECTS:sparseloom_cpu_DEFAULT>)
 target_link_libraries(sparseloom_emulation_tests PRIVATE
   emulation_scheduler emulation_thread_pool sparseloom_headers torch::cpu GTest::gtest_main)
 set(sanitizers -fsanitize=address,alignment,shift,integer-divide-by-zero -fno-sanitize-recover=all)

@@ -87,6 +87,12 @@ void Array::set(int64_t i, long double value) {
   });
 }
 
+void Array::swap_contents(Array& other) {
+  const std::vector<std::byte> own = bytes_;
+  std::ranges::copy(other.bytes_, bytes_.begin());
+  std::ranges::copy(own, other.bytes_.begin());
+}
+
 ::testing::AssertionResult are_close(const Array& actual, const Array& expected, double magnitude) {
   if (actual.size() != expected.size()) {
     return ::testing::AssertionFailure() << "the sizes differ";

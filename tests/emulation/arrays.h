@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 #include <sparseloom/core/kernel.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <vector>
 
@@ -43,6 +44,8 @@ class Array {
   /// A long double holds any int64 exactly.
   long double operator[](int64_t i) const;
   void set(int64_t i, long double value);
+  /// Both keep their addresses.
+  void swap_contents(Array& other);
 
  private:
   Dtype dtype_;

@@ -27,6 +27,17 @@ using Wrapping =
 template <typename T>
 constexpr T kInfinity = std::numeric_limits<T>::infinity();
 
+/// Element `i` of an array of T, in the math type.
+template <typename T>
+__device__ Math<T> read(const void* array, int64_t i) {
+  return static_cast<Math<T>>(static_cast<const T*>(array)[i]);
+}
+
+template <typename T, typename Value>
+__device__ void write(void* array, int64_t i, Value value) {
+  static_cast<T*>(array)[i] = static_cast<T>(value);
+}
+
 /// Calls `body`, a lambda of the form `[&]<typename T>() {...}`, with the type of `dtype`.
 template <typename Body>
 void dispatch_floating(Dtype dtype, const Body& body) {

@@ -8,13 +8,17 @@
 #include <sparseloom/core/cuda/context.h>
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 namespace sparseloom::cuda {
 
-constexpr int kWarpSize = 32;
+constexpr int kWarpBits = 5;
+constexpr int kWarpSize = 1 << kWarpBits;
 constexpr int kBlockSize = 256;
-constexpr int kMaxBlockSize = 512;
+constexpr int kMaxBlockBits = 9;
+constexpr int kMaxBlockSize = 1 << kMaxBlockBits;
+constexpr int kMaxBlocksY = 65535;
 constexpr unsigned kAllLanes = 0xffffffff;
 
 struct Grid {
@@ -25,6 +29,11 @@ struct Grid {
 
 /// A grid with at least `threads` threads.
 inline Grid grid_for(int64_t threads) { return {ceil_div(threads, kBlockSize)}; }
+
+/// The log2 of the smallest group of lanes, up to a warp, that has one for each of `count` things.
+inline int lane_bits(int64_t count) {
+  return std::countr_zero(std::bit_ceil<uint32_t>(std::clamp<int64_t>(count, 1, kWarpSize)));
+}
 
 __device__ inline int64_t thread_index() {
   return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;

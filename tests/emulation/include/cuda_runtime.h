@@ -1,10 +1,11 @@
 // Stands in for CUDA's header, so that kernels compile as C++ and run on scheduler.cpp.
 #pragma once
 
+#include <cuda_runtime_api.h>
+
 #include <bit>
 #include <cmath>
 #include <cstdint>
-#include <cstring>
 #include <functional>
 #include <source_location>
 #include <type_traits>
@@ -125,22 +126,11 @@ T atomicCAS(T* address, std::type_identity_t<T> expected, std::type_identity_t<T
   return std::exchange(*address, *address == expected ? value : *address);
 }
 
-enum cudaError_t { cudaSuccess };
-using cudaStream_t = struct CUstream_st*;
-
 struct cudaLaunchConfig_t {
   dim3 gridDim;
   dim3 blockDim;
   cudaStream_t stream;
 };
-
-inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-inline const char* cudaGetErrorString(cudaError_t /*status*/) { return "no error"; }
-
-inline cudaError_t cudaMemsetAsync(void* data, int byte, size_t bytes, cudaStream_t /*stream*/) {
-  std::memset(data, byte, bytes);
-  return cudaSuccess;
-}
 
 template <typename... Params, typename... Args>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params...),

@@ -1,0 +1,49 @@
+// Rows are shared out as in rows.cuh, with a column for each head.
+#include <sparseloom/sparse/edge_scores_kernel.h>
+
+#include <sparseloom/sparse/cuda/rows.cuh>
+
+namespace sparseloom {
+namespace cuda {
+namespace {
+
+template <typename T>
+struct EdgeScores {
+  EdgeScoresArgs args;
+
+  template <bool is_block>
+  __device__ void operator()(Team<is_block> team, const Row& row, int64_t tile) const {
+    const Share share(team, row, tile, args.heads);
+    if (share.count == 0) {
+      return;
+    }
+    const auto term = [&](const void* operand, int64_t index) {
+      return static_cast<Wrapping<T>>(read<T>(operand, index * args.heads + share.head));
+    };
+    const Wrapping<T> own = args.u == nullptr ? 0 : term(args.u, row.index);
+    const int64_t base = args.pattern.column_base(row.index);
+    for (int64_t step = 0; step < share.count; ++step) {
+      Wrapping<T> score = own;
+      if (args.v != nullptr) {
+        const int64_t entry = row.begin + team.slice() + (step << team.depth_bits);
+        const Wrapping<T> other = term(args.v, base + args.pattern.col[entry]);
+        score = args.u == nullptr ? other : own + other;
+      }
+      write<T>(args.out, share[step], score);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace cuda
+
+template <>
+void run_cuda(const EdgeScoresArgs& args, CudaContext& context) {
+  const PatternView& pattern = args.pattern;
+  cuda::dispatch_all(args.dtype, [&]<typename T>() {
+    cuda::for_each_row(context, pattern.crow, pattern.flat_rows(), pattern.nnz,
+                       cuda::tiling_for(args.heads), cuda::EdgeScores<T>{args});
+  });
+}
+
+}  // namespace sparseloom

@@ -1,0 +1,190 @@
+// Shares out the rows of a CSR matrix, whose lengths are heavy-tailed and unknown to the host.
+//
+// A row is worked on by a team of `depth x width` threads. Its entries are dealt out to the `depth`
+// slices, and the `width` columns read neighbouring heads or features. The team is
+//   - a group of lanes sized to the mean row, for most rows;
+//   - the whole warp, afterwards, for each of its rows that was too long for a group;
+//   - a whole block, in a second kernel, for each row that was too long for a warp.
+// The second kernel's queue is in no fixed order, but what is computed for a row never varies.
+#pragma once
+
+#include <sparseloom/core/cuda/dtype.cuh>
+#include <sparseloom/core/cuda/reduce.cuh>
+
+namespace sparseloom::cuda {
+
+/// The most entries that one lane of a group takes.
+constexpr int kGroupSteps = 8;
+/// The most entries that one lane of a warp takes, and that the warp takes in all.
+constexpr int kWarpSteps = 256;
+constexpr int kWarpEntries = 1024;
+/// Enough to fill any GPU.
+constexpr int64_t kMaxLongRowBlocks = 512;
+
+/// A team without a row gets an empty one, since it must still take part in its warp's shuffles.
+struct Row {
+  bool exists = false;
+  int64_t index = 0;
+  int64_t begin = 0;
+  int64_t length = 0;
+};
+
+template <bool is_block>
+struct Team {
+  int width_bits;
+  int depth_bits;
+
+  __device__ int width() const { return 1 << width_bits; }
+  __device__ int depth() const { return 1 << depth_bits; }
+  __device__ int column() const { return threadIdx.x & (width() - 1); }
+  __device__ int slice() const { return (threadIdx.x >> width_bits) & (depth() - 1); }
+
+  /// How many of the row's entries this slice has: `slice()`, `slice() + depth()`, and so on.
+  __device__ int64_t steps(const Row& row) const {
+    return (row.length + (depth() - 1 - slice())) >> depth_bits;
+  }
+
+  /// Combines the slices of each column. All teams of a warp must call this together.
+  template <typename T, typename Combine>
+  __device__ T reduce(T value, Combine combine) const {
+    if constexpr (is_block) {
+      return block_reduce(value, combine, width());
+    } else {
+      return warp_reduce(value, combine, width() << depth_bits, width());
+    }
+  }
+};
+
+/// What must be covered for each row: `tiles` stretches, each of `2^width_bits` columns.
+struct Tiling {
+  int width_bits;
+  int64_t tiles;
+};
+
+/// One column for each head.
+inline Tiling tiling_for(int64_t heads) {
+  const int width_bits = lane_bits(heads);
+  return {width_bits, ceil_div(heads, 1 << width_bits)};
+}
+
+namespace detail {
+
+struct RowSchedule {
+  Indices crow;
+  int64_t rows;
+  Tiling tiling;
+  int group_depth_bits;
+  int group_limit;
+  int warp_limit;
+  unsigned long long* long_row_count;
+  int64_t* long_rows;
+
+  __device__ Row row(int64_t index) const {
+    const int64_t begin = crow[index];
+    return {true, index, begin, crow[index + 1] - begin};
+  }
+};
+
+template <typename Op, bool is_block>
+__device__ void run_tiles(const Op& op, const RowSchedule& schedule, Team<is_block> team,
+                          const Row& row) {
+  for (int64_t tile = blockIdx.y; tile < schedule.tiling.tiles; tile += gridDim.y) {
+    op(team, row, tile);
+  }
+}
+
+template <typename Op>
+__device__ void run_short_rows(const Op& op, const RowSchedule& schedule) {
+  Team<false> team{schedule.tiling.width_bits, schedule.group_depth_bits};
+  const int group_bits = team.width_bits + team.depth_bits;
+  const int64_t index = thread_index() >> group_bits;
+  Row row = index < schedule.rows ? schedule.row(index) : Row{};
+
+  const bool leads = team.column() == 0 && team.slice() == 0;
+  const bool needs_warp = row.length > schedule.group_limit;
+  const bool needs_block = row.length > schedule.warp_limit;
+  if (leads && needs_block && blockIdx.y == 0) {
+    schedule.long_rows[atomicAdd(schedule.long_row_count, 1)] = index;
+  }
+  unsigned waiting = __ballot_sync(kAllLanes, leads && needs_warp && !needs_block);
+  if (needs_warp) {
+    row = {};
+  }
+  while (true) {
+    run_tiles(op, schedule, team, row);
+    if (waiting == 0) {
+      return;
+    }
+    const int leader = __ffs(waiting) - 1;
+    waiting &= waiting - 1;
+    row = schedule.row((thread_index() - lane_index() + leader) >> group_bits);
+    team.depth_bits = kWarpBits - team.width_bits;
+  }
+}
+
+template <typename Op>
+__device__ void run_long_rows(const Op& op, const RowSchedule& schedule) {
+  const int width_bits = schedule.tiling.width_bits;
+  const Team<true> team{width_bits, kMaxBlockBits - width_bits};
+  for (uint64_t i = blockIdx.x; i < *schedule.long_row_count; i += gridDim.x) {
+    run_tiles(op, schedule, team, schedule.row(schedule.long_rows[i]));
+  }
+}
+
+}  // namespace detail
+
+/// Calls `op(team, row, tile)` on the device for every row and tile. `crow` goes from 0 to `nnz`.
+template <typename Op>
+void for_each_row(CudaContext& context, Indices crow, int64_t rows, int64_t nnz, Tiling tiling,
+                  const Op& op) {
+  if (rows == 0 || tiling.tiles == 0) {
+    return;
+  }
+  // A group has room for twice the mean row.
+  const int warp_depth_bits = kWarpBits - tiling.width_bits;
+  const int depth_bits =
+      std::min(lane_bits(ceil_div(2 * nnz, rows * kGroupSteps)), warp_depth_bits);
+  const int warp_limit = std::min(kWarpSteps << warp_depth_bits, kWarpEntries);
+  const int group_limit = depth_bits == warp_depth_bits ? warp_limit : kGroupSteps << depth_bits;
+  detail::RowSchedule schedule{crow, rows, tiling, depth_bits, group_limit, warp_limit};
+
+  const int64_t max_long_rows = std::min(rows, nnz / (warp_limit + 1));
+  if (max_long_rows > 0) {
+    schedule.long_row_count = context.scratch<unsigned long long>(1);
+    schedule.long_rows = context.scratch<int64_t>(max_long_rows);
+    context.fill_zero(schedule.long_row_count, 1);
+  }
+  const int blocks_y = static_cast<int>(std::min<int64_t>(tiling.tiles, kMaxBlocksY));
+  const int64_t threads = rows << (tiling.width_bits + depth_bits);
+  launch<detail::run_short_rows<Op>>(context, {grid_for(threads).blocks, kBlockSize, blocks_y}, op,
+                                     schedule);
+  launch<detail::run_long_rows<Op>>(
+      context, {std::min(max_long_rows, kMaxLongRowBlocks), kMaxBlockSize, blocks_y}, op, schedule);
+}
+
+/// One thread's share of a row in `[nnz, heads]` values, when columns are heads.
+struct Share {
+  template <bool is_block>
+  __device__ Share(Team<is_block> team, const Row& row, int64_t tile, int64_t heads)
+      : head(tile * team.width() + team.column()),
+        count(head < heads ? team.steps(row) : 0),
+        first((row.begin + team.slice()) * heads + head),
+        stride(heads << team.depth_bits) {}
+
+  /// Where its element number `step` is.
+  __device__ int64_t operator[](int64_t step) const { return first + step * stride; }
+
+  int64_t head;
+  int64_t count;
+  int64_t first;
+  int64_t stride;
+};
+
+/// What a softmax subtracts from its scores, given the largest. A row of only minus infinity must
+/// not turn into NaN.
+template <typename M>
+__device__ M softmax_shift(M largest) {
+  return largest == -kInfinity<M> ? 0 : largest;
+}
+
+}  // namespace sparseloom::cuda

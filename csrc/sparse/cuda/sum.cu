@@ -1,0 +1,42 @@
+// Rows are shared out as in rows.cuh, with a column for each head.
+#include <sparseloom/sparse/sum_kernel.h>
+
+#include <sparseloom/sparse/cuda/rows.cuh>
+
+namespace sparseloom {
+namespace cuda {
+namespace {
+
+template <typename T>
+struct SumRow {
+  SumArgs args;
+
+  template <bool is_block>
+  __device__ void operator()(Team<is_block> team, const Row& row, int64_t tile) const {
+    const Share share(team, row, tile, args.heads);
+    Wrapping<T> total = 0;
+#pragma unroll 4
+    for (int64_t step = 0; step < share.count; ++step) {
+      const int64_t entry = row.begin + team.slice() + (step << team.depth_bits);
+      const int64_t source = args.order.data == nullptr ? entry : args.order[entry];
+      total += static_cast<Wrapping<T>>(read<T>(args.values, source * args.heads + share.head));
+    }
+    total = team.reduce(total, Sum());
+    if (row.exists && team.slice() == 0 && share.head < args.heads) {
+      write<T>(args.out, row.index * args.heads + share.head, total);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace cuda
+
+template <>
+void run_cuda(const SumArgs& args, CudaContext& context) {
+  cuda::dispatch_all(args.dtype, [&]<typename T>() {
+    cuda::for_each_row(context, args.crow, args.rows, args.nnz, cuda::tiling_for(args.heads),
+                       cuda::SumRow<T>{args});
+  });
+}
+
+}  // namespace sparseloom

@@ -1,0 +1,116 @@
+#include <sparseloom/sparse/attention_kernel.h>
+
+#include "patterns.h"
+
+namespace sparseloom::testing {
+namespace {
+
+struct Options {
+  int64_t heads;
+  int64_t key_dim;
+  int64_t value_dim;
+  Dtype dtype = Dtype::Float32;
+  bool dropout = false;
+  bool misaligned = false;
+  const Array* bias = nullptr;
+};
+
+void compare(const TestPattern& pattern, const Options& options) {
+  const auto [heads, key_dim, value_dim, dtype, dropout, misaligned, bias] = options;
+  SCOPED_TRACE(::testing::Message() << heads << " heads of " << key_dim << " and " << value_dim);
+  const int64_t queries = pattern.flat_rows() * heads;
+  const Array q = Array::random(dtype, queries * key_dim);
+  const Array k = Array::random(dtype, pattern.flat_columns() * heads * key_dim);
+  const Array v = Array::random(dtype, pattern.flat_columns() * heads * value_dim, misaligned);
+  Array keep(Dtype::UInt8, pattern.nnz * heads);
+  for (int64_t i = 0; i < keep.size(); ++i) {
+    keep.set(i, random_below(4) > 0);
+  }
+  const AttentionInputs inputs{.pattern = pattern.view(),
+                               .heads = heads,
+                               .key_dim = key_dim,
+                               .value_dim = value_dim,
+                               .dtype = dtype,
+                               .scale = 0.7,
+                               .keep_scale = dropout ? 4.0 / 3 : 1,
+                               .q = q.data(),
+                               .k = k.data(),
+                               .v = v.data(),
+                               .bias = bias != nullptr ? bias->data() : nullptr,
+                               .keep = dropout ? keep.as<bool>() : nullptr};
+
+  // The devices may choose different shifts, so each backward pass gets its own normalizers.
+  Array out(dtype, queries * value_dim);
+  Array cuda_normalizers(math_dtype(dtype), queries * 2);
+  Array cpu_normalizers = cuda_normalizers;
+  Array cuda_out = out;
+  emulate(AttentionArgs{inputs, cuda_out.data(), cuda_normalizers.data()});
+  reference(AttentionArgs{inputs, out.data(), cpu_normalizers.data()});
+  EXPECT_TRUE(are_close(cuda_out, out, 0.5));
+
+  const Array grad = Array::random(dtype, out.size());
+  std::vector<Array> actual{{dtype, q.size()}, {dtype, keep.size()}, {dtype, keep.size()}};
+  std::vector<Array> expected = actual;
+  const auto backward = [&](const Array& normalizers, std::vector<Array>& results) {
+    return AttentionBackwardArgs{inputs,           out.data(),        normalizers.data(),
+                                 grad.data(),      results[0].data(), results[1].data(),
+                                 results[2].data()};
+  };
+  emulate(backward(cuda_normalizers, actual));
+  reference(backward(cpu_normalizers, expected));
+  EXPECT_TRUE(are_close(actual[0], expected[0], 1)) << "grad_q";
+  EXPECT_TRUE(are_close(actual[1], expected[1], 0.01)) << "weights";
+  EXPECT_TRUE(are_close(actual[2], expected[2], 1)) << "grad_scores";
+}
+
+TEST(Attention, Thresholds) {
+  compare(TestPattern(among(900, 1, threshold_lengths(1))), {1, 4, 4});
+  compare(TestPattern(threshold_lengths(8), Dtype::Int64), {2, 16, 8});
+  compare(TestPattern(threshold_lengths(32), Dtype::Int32, 2), {3, 24, 40});
+}
+
+TEST(Attention, FeaturesAroundEachWidth) {
+  const TestPattern pattern({3, 0, 9, 1, 17, 4}, Dtype::Int32, 2);
+  for (const int64_t key_dim : {1, 4, 33, 132}) {
+    for (const int64_t value_dim : {1, 3, 32, 128, 132}) {
+      compare(pattern, {3, key_dim, value_dim});
+    }
+  }
+}
+
+TEST(Attention, DtypesDropoutAndBias) {
+  const TestPattern pattern(mixed_lengths());
+  for (const Dtype dtype : kFloatingDtypes) {
+    const Array bias = Array::random(dtype, pattern.nnz * 2);
+    compare(pattern, {2, 8, 8, dtype, true, false, &bias});
+    compare(pattern, {1, 8, 8, dtype, false, true});
+  }
+}
+
+TEST(Attention, InfinitiesAndNaN) {
+  // Each head gets its own kind of row. In the last two, one entry has all the weight.
+  constexpr int64_t kHeads = 5;
+  const TestPattern pattern(mixed_lengths());
+  Array bias = Array::random(Dtype::Float32, pattern.nnz * kHeads);
+  for (int64_t entry = 0; entry < pattern.nnz; ++entry) {
+    bias.set(entry * kHeads, -INFINITY);
+    bias.set(entry * kHeads + 3, -INFINITY);
+  }
+  for (int64_t row = 0; row < pattern.rows; ++row) {
+    if (const int64_t last = pattern.start(row + 1) - 1; last >= pattern.start(row)) {
+      bias.set(last * kHeads + 1, NAN);
+      bias.set(last * kHeads + 2, INFINITY);
+      bias.set(last * kHeads + 3, -2);
+      bias.set(last * kHeads + 4, 100);
+    }
+  }
+  compare(pattern, {.heads = kHeads, .key_dim = 1, .value_dim = 2, .bias = &bias});
+}
+
+TEST(Attention, Empty) {
+  compare(TestPattern(Integers{}), {1, 4, 4});
+  compare(TestPattern({0, 0}), {2, 4, 4});
+}
+
+}  // namespace
+}  // namespace sparseloom::testing

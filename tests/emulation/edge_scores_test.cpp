@@ -1,0 +1,34 @@
+#include <sparseloom/sparse/edge_scores_kernel.h>
+
+#include "patterns.h"
+
+namespace sparseloom::testing {
+namespace {
+
+void compare(const TestPattern& pattern, int64_t heads, Dtype dtype, bool has_u = true,
+             bool has_v = true) {
+  const Array u = Array::random(dtype, pattern.flat_rows() * heads);
+  const Array v = Array::random(dtype, pattern.flat_columns() * heads);
+  Array out(dtype, pattern.nnz * heads);
+  expect_same(EdgeScoresArgs{pattern.view(), heads, dtype, has_u ? u.data() : nullptr,
+                             has_v ? v.data() : nullptr, out.data()},
+              {{out}});
+}
+
+TEST(EdgeScores, Thresholds) {
+  compare(TestPattern(among(900, 1, threshold_lengths(1))), 1, Dtype::Float32);
+  compare(TestPattern(threshold_lengths(32), Dtype::Int64, 2), 33, Dtype::Float32);
+  compare(TestPattern({0, 0}), 1, Dtype::Float32);
+}
+
+TEST(EdgeScores, Dtypes) {
+  const TestPattern pattern(mixed_lengths(), Dtype::Int32, 3);
+  for (const Dtype dtype : kAllDtypes) {
+    compare(pattern, 3, dtype);
+    compare(pattern, 1, dtype, false, true);
+    compare(pattern, 1, dtype, true, false);
+  }
+}
+
+}  // namespace
+}  // namespace sparseloom::testing

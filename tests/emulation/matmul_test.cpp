@@ -1,0 +1,61 @@
+// Both products, which share their layout of features.
+#include <sparseloom/sparse/matmul_kernel.h>
+#include <sparseloom/sparse/sampled_matmul_kernel.h>
+
+#include "patterns.h"
+
+namespace sparseloom::testing {
+namespace {
+
+void compare(const TestPattern& pattern, int64_t heads, int64_t dim, Dtype dtype = Dtype::Float32,
+             bool misaligned = false) {
+  SCOPED_TRACE(::testing::Message() << "heads " << heads << ", dim " << dim);
+  const Array values = Array::random(dtype, pattern.nnz * heads);
+  const Array x = Array::random(dtype, pattern.flat_columns() * heads * dim, misaligned);
+  const Array y = Array::random(dtype, pattern.flat_rows() * heads * dim);
+  const Array order = random_permutation(pattern.nnz);
+  for (const bool fused : {false, true}) {
+    Array out(dtype, y.size());
+    Array dots(dtype, values.size());
+    expect_same(MatmulArgs{pattern.view(), fused ? order.indices() : Indices{}, heads, dim, dtype,
+                           values.data(), x.data(), out.data(), fused ? y.data() : nullptr,
+                           fused ? dots.data() : nullptr},
+                {{out, 4}, {dots, 1}});
+  }
+  Array out(dtype, values.size());
+  expect_same(SampledMatmulArgs{pattern.view(), heads, dim, dtype, y.data(), x.data(), out.data()},
+              {{out, 1}});
+}
+
+TEST(Matmul, Thresholds) {
+  compare(TestPattern(among(900, 1, threshold_lengths(1))), 1, 4);
+  compare(TestPattern(threshold_lengths(4), Dtype::Int64), 2, 8);
+  compare(TestPattern(threshold_lengths(32), Dtype::Int32, 2), 3, 60);
+}
+
+TEST(Matmul, FeaturesAroundEachWidth) {
+  const TestPattern pattern({3, 0, 9, 1, 17, 4}, Dtype::Int32, 2);
+  for (const int64_t dim : {1, 2, 3, 4, 5, 12, 31, 32, 33, 124, 128, 132, 260}) {
+    for (const int64_t heads : {1, 3, 9}) {
+      compare(pattern, heads, dim);
+    }
+  }
+  compare(TestPattern({257, 2}), 2, 33);
+}
+
+TEST(Matmul, DtypesAndAlignment) {
+  const TestPattern pattern(mixed_lengths());
+  for (const Dtype dtype : kFloatingDtypes) {
+    compare(pattern, 1, 8, dtype);
+    compare(pattern, 1, 8, dtype, true);
+  }
+}
+
+TEST(Matmul, Empty) {
+  compare(TestPattern(Integers{}), 1, 4);
+  compare(TestPattern({0, 0}), 1, 4);
+  compare(TestPattern({2, 1}), 0, 4);
+}
+
+}  // namespace
+}  // namespace sparseloom::testing

@@ -1,0 +1,78 @@
+#include <sparseloom/sparse/softmax_kernel.h>
+
+#include "patterns.h"
+
+namespace sparseloom::testing {
+namespace {
+
+void compare(const TestPattern& pattern, int64_t heads, const Array& values) {
+  const Dtype dtype = values.dtype();
+  const Array grad = Array::random(dtype, values.size());
+  for (const bool log : {false, true}) {
+    SCOPED_TRACE(::testing::Message() << "heads " << heads << ", log " << log);
+    Array out(dtype, values.size());
+    const SoftmaxArgs forward{pattern.crow.indices(), pattern.rows, pattern.nnz, heads, dtype, log,
+                              values.data(),          out.data()};
+    expect_same(forward, {{out, log ? 1.0 : 0.0}});
+
+    Array grad_values(dtype, values.size());
+    expect_same(SoftmaxBackwardArgs{forward.crow, forward.rows, forward.nnz, heads, dtype, log,
+                                    out.data(), grad.data(), grad_values.data()},
+                {{grad_values, log ? 1.0 : 0.02}});
+  }
+}
+
+void compare(const TestPattern& pattern, int64_t heads, Dtype dtype = Dtype::Float32) {
+  compare(pattern, heads, Array::random(dtype, pattern.nnz * heads));
+}
+
+TEST(Softmax, EveryGroupSize) {
+  for (const int64_t usual : {0, 3, 8, 25, 50}) {
+    compare(TestPattern(among(usual < 9 ? 1500 : 700, usual, threshold_lengths(1))), 1);
+  }
+}
+
+TEST(Softmax, AroundTheRegistersOfABlock) {
+  compare(TestPattern({4095, 4096, 0, 4097, 6145}, Dtype::Int64), 1);
+}
+
+TEST(Softmax, Heads) {
+  for (const int heads : {2, 3, 8, 31, 32, 33}) {
+    compare(TestPattern(threshold_lengths(std::min(std::bit_ceil<unsigned>(heads), 32U))), heads);
+  }
+}
+
+TEST(Softmax, Dtypes) {
+  for (const Dtype dtype : kFloatingDtypes) {
+    compare(TestPattern(mixed_lengths(), Dtype::Int64), 2, dtype);
+  }
+}
+
+TEST(Softmax, Empty) {
+  compare(TestPattern(Integers{}), 1);
+  compare(TestPattern({0, 0}), 1);
+}
+
+TEST(Softmax, InfinitiesAndNaN) {
+  // Each head gets its own kind of row; the last is ordinary but large.
+  constexpr int64_t kHeads = 6;
+  const TestPattern pattern(mixed_lengths());
+  Array values = Array::random(Dtype::Float32, pattern.nnz * kHeads);
+  for (int64_t entry = 0; entry < pattern.nnz; ++entry) {
+    values.set(entry * kHeads, -INFINITY);
+    values.set(entry * kHeads + 1, -INFINITY);
+    values.set(entry * kHeads + 5, values[entry * kHeads + 5] - 1000);
+  }
+  for (int64_t row = 0; row < pattern.rows; ++row) {
+    if (const int64_t last = pattern.start(row + 1) - 1; last >= pattern.start(row)) {
+      values.set(last * kHeads + 1, NAN);
+      values.set(last * kHeads + 2, NAN);
+      values.set(last * kHeads + 3, INFINITY);
+      values.set(last * kHeads + 4, -INFINITY);
+    }
+  }
+  compare(pattern, kHeads, values);
+}
+
+}  // namespace
+}  // namespace sparseloom::testing
