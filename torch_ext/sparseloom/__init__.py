@@ -1,6 +1,7 @@
 """Differentiable sparse ops and TPU-style embeddings for PyTorch."""
 
 from sparseloom import _pytree, _shape_inference  # noqa: F401
+from sparseloom._check import check
 from sparseloom._csr import CSR
 from sparseloom._functional import (
     add,
@@ -25,6 +26,7 @@ __all__ = [
     "Pattern",
     "add",
     "attention",
+    "check",
     "edge_scores",
     "log_softmax",
     "matmul",
