@@ -13,6 +13,9 @@ namespace {
 constexpr size_t kMaxQuotedBytes = 80;
 constexpr size_t kMaxListedChoices = 40;
 
+std::mutex notes_mutex;
+std::set<std::string> printed_notes;
+
 /// Edit distance that ignores letter case and counts a swap of neighbours as one edit.
 size_t edit_distance(std::string_view a, std::string_view b) {
   const auto same = [](unsigned char x, unsigned char y) {
@@ -37,12 +40,15 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 }  // namespace
 
 void note(const std::string& message) {
-  static std::mutex mutex;
-  static std::set<std::string> printed;
-  const std::scoped_lock lock(mutex);
-  if (printed.insert(message).second) {
+  const std::scoped_lock lock(notes_mutex);
+  if (printed_notes.insert(message).second) {
     std::cerr << "note: " + message + "\n";
   }
+}
+
+void forget_notes() {
+  const std::scoped_lock lock(notes_mutex);
+  printed_notes.clear();
 }
 
 std::string quote(std::string_view text) {

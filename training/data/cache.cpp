@@ -94,20 +94,18 @@ class ParsedRows {
     encoding.nodes = std::move(parser.nodes());
   }
 
-  /// Calls visit() on each block of rows, with their splits assigned.
-  template <typename Visit>
-  void for_each(const Visit& visit) const {
-    Prefetcher<Rows> blocks([this, splitter = splitter_, next = size_t{0}]() mutable {
-      std::optional<Rows> rows;
-      if (next < places_.size()) {
-        file_.read(places_[next++], rows.emplace());
-        splitter.assign(*rows);
-      }
-      return rows;
-    });
-    while (std::optional<Rows> rows = blocks.next()) {
-      visit(*rows);
-    }
+  /// The blocks of rows, with their splits assigned and `prepare` applied on another thread.
+  Prefetcher<Rows> blocks(std::function<void(Rows&)> prepare) const {
+    return Prefetcher<Rows>(
+        [this, prepare = std::move(prepare), splitter = splitter_, next = size_t{0}]() mutable {
+          std::optional<Rows> rows;
+          if (next < places_.size()) {
+            file_.read(places_[next++], rows.emplace());
+            splitter.assign(*rows);
+            prepare(*rows);
+          }
+          return rows;
+        });
   }
 
  private:
@@ -123,13 +121,15 @@ void add_training_files(Encoding& encoding, ChunkWriter& writer, const fs::path&
     encoding.edges = read_edges(encoding.spec.graph->edges, encoding.spec, encoding.nodes);
   }
   Learner learner(encoding, std::move(sightings));
-  parsed.for_each([&](const Rows& rows) { learner.observe(rows); });
+  for (auto blocks = parsed.blocks([](Rows&) {}); const auto rows = blocks.next();) {
+    learner.observe(*rows);
+  }
   learner.finish();
-  parsed.for_each([&](Rows& rows) {
-    learner.renumber(rows);
-    encoding.encode(rows);
-    writer.add(std::move(rows));
-  });
+  for (auto blocks = parsed.blocks([&](Rows& rows) { learner.renumber(rows); });
+       auto rows = blocks.next();) {
+    encoding.encode(*rows);
+    writer.add(std::move(*rows));
+  }
 }
 
 void add_held_out_files(const Encoding& encoding, Split split, ChunkWriter& writer) {

@@ -68,24 +68,25 @@ struct Header {
   size_t matches = 0;
 };
 
-/// The record that holds most of the wanted names. Of equals, the fullest, then the first.
+/// The record that holds most of the wanted names. Of equals, the widest, then the first.
 Header header_by_names(const std::vector<Reading>& readings, const std::set<std::string>& wanted) {
   Header best;
-  size_t best_filled = 0;
+  size_t best_width = 0;
   for (const Reading& reading : readings) {
     for (size_t i = 0; i < reading.records.size(); ++i) {
+      const Record& record = reading.records[i];
       std::set<std::string> found;
-      for (const std::string& field : reading.records[i].fields) {
+      for (const std::string& field : record.fields) {
         if (std::string name = loose_name(field); wanted.contains(name)) {
           found.insert(std::move(name));
         }
       }
-      // Spaces also separate the words of a title, so they never win a tie.
-      const size_t filled = reading.separator == ' ' ? 1 : reading.records[i].filled();
-      if (!found.empty() &&
-          std::pair(found.size(), filled) > std::pair(best.matches, best_filled)) {
+      // A title may be padded with separators, and has spaces between its words.
+      const bool like_title = reading.separator == ' ' || record.filled() == 1;
+      const size_t width = like_title ? 1 : record.fields.size();
+      if (!found.empty() && std::pair(found.size(), width) > std::pair(best.matches, best_width)) {
         best = {&reading, i, found.size()};
-        best_filled = filled;
+        best_width = width;
       }
     }
   }
@@ -93,9 +94,10 @@ Header header_by_names(const std::vector<Reading>& readings, const std::set<std:
 }
 
 /// The first full record of the usual width, under the separator that gives most records one width.
-Header header_by_shape(const std::vector<Reading>& readings) {
+/// Of equals, the one that gives `expected_width`.
+Header header_by_shape(const std::vector<Reading>& readings, size_t expected_width) {
   Header best{&readings.front()};
-  size_t best_count = 0;
+  size_t best_score = 0;
   for (const Reading& reading : readings) {
     std::map<size_t, size_t> counts;
     for (const Record& record : reading.records) {
@@ -105,10 +107,11 @@ Header header_by_shape(const std::vector<Reading>& readings) {
       const auto first = std::ranges::find_if(reading.records, [width = width](const Record& r) {
         return r.fields.size() == width && r.filled() > 1;
       });
-      const bool needed = reading.separator != ' ' || 2 * best_count < count;
-      if (first != reading.records.end() && count > best_count && needed) {
+      // Spaces occur within values too, so they count for half.
+      const size_t score = count * (reading.separator == ' ' ? 2 : 4) + (width == expected_width);
+      if (first != reading.records.end() && score > best_score) {
         best = {&reading, static_cast<size_t>(first - reading.records.begin())};
-        best_count = count;
+        best_score = score;
       }
     }
   }
@@ -203,7 +206,7 @@ CsvLayout find_csv_layout(std::string_view sample, const std::string& file,
   if (options.columns.empty() ? named.matches > 0 : 2 * named.matches > wanted.size()) {
     return with_header(named, sample, file);
   }
-  const Header shaped = header_by_shape(readings);
+  const Header shaped = header_by_shape(readings, options.columns.size());
   return options.columns.empty() ? with_header(shaped, sample, file)
                                  : without_header(*shaped.reading, sample, options, requests);
 }

@@ -70,6 +70,11 @@ bool settle(const Block& block, size_t column, size_t row, Quantity quantity,
   if (has_point && block.separator != ';') {
     return false;
   }
+  if (quantity == Quantity::kNumber && block.separator == ',') {
+    note(concat(block.source.at(block.lines[row]), ": the comma in ", quote(cells[row]),
+                " is taken to separate thousands; data.decimal can say otherwise"));
+    return false;
+  }
   block.fail(column, row,
              quantity == Quantity::kNumber
                  ? R"(is ambiguous; set data.decimal to "." or ",", whichever starts a fraction)"
