@@ -14,6 +14,7 @@ struct Fault {
     OutOfRange,      // indices[position] is `value`, outside [0, `other`)
     UnsortedInRow,   // `row` has `value` after `other`, at `position`
     UnsortedTuples,  // the tuple at `position` does not come after the one before
+    NotFinite,       // a gradient, whose update is refused
   };
   Kind kind = Kind::None;
   int64_t position = 0;

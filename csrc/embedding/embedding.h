@@ -57,6 +57,8 @@ class EmbeddingImpl : public torch::nn::Module {
   at::Tensor table(const std::string& name) const;
   /// The id of each row of a dynamic table.
   at::Tensor table_ids(const std::string& name) const;
+  /// How many updates the table has had.
+  int64_t step_count(const std::string& name) const;
   QuantizedTable export_int8(const std::string& name) const;
   void set_frozen(const std::string& name, bool frozen);
 

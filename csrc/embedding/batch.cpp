@@ -1,0 +1,192 @@
+#include <ATen/Functions.h>
+#include <c10/util/safe_numerics.h>
+#include <sparseloom/core/check.h>
+#include <sparseloom/core/launch.h>
+#include <sparseloom/core/op.h>
+#include <sparseloom/embedding/batch.h>
+#include <sparseloom/sparse/ops.h>
+#include <unistd.h>
+
+namespace sparseloom {
+namespace {
+
+/// The op in this feature's error messages.
+std::string subject_of(const Feature& feature) {
+  return "Embedding: feature \"" + feature.name + "\"";
+}
+
+void check_shapes(const std::string& op, const Feature& feature, const Bags& bags) {
+  TORCH_CHECK(bags.ids.defined(), op, ": ids are missing");
+  TORCH_CHECK(bags.ids.numel() < INT32_MAX, op, ": ids must number fewer than 2^31");
+  if (!bags.offsets.defined()) {
+    check_index_vector({op, "ids"}, bags.ids.dim() == 1 ? bags.ids : bags.ids.flatten());
+    TORCH_CHECK(!bags.weights.defined(), op, ": weights need offsets");
+    TORCH_CHECK(feature.max_sequence_length == 0, op,
+                ": a sequence feature needs Bags, but got a plain tensor of ids");
+    return;
+  }
+  check_index_vector({op, "ids"}, bags.ids);
+  check_index_vector({op, "offsets"}, bags.offsets);
+  const int64_t count = bags.offsets.numel() - 1;
+  TORCH_CHECK(count < INT32_MAX / std::max<int64_t>(feature.max_sequence_length, 1), op,
+              ": the result must have fewer than 2^31 rows");
+  uint64_t arranged = 0;
+  TORCH_CHECK(bags.shape.empty() || (std::ranges::min(bags.shape) >= 0 &&
+                                     !c10::safe_multiplies_u64(bags.shape, &arranged) &&
+                                     std::cmp_equal(arranged, count)),
+              op, ": shape must hold the ", count, " bags, but is ", at::IntArrayRef(bags.shape));
+  if (bags.weights.defined()) {
+    TORCH_CHECK(feature.pooled && feature.max_sequence_length == 0, op,
+                ": a sequence or unpooled feature takes no weights");
+    TORCH_CHECK(bags.weights.is_floating_point() && bags.weights.layout() == at::kStrided &&
+                    bags.weights.sizes() == bags.ids.sizes(),
+                op, ": weights must be floating with the shape of ids, ", bags.ids.sizes(),
+                ", but are ", bags.weights.dtype(), " with shape ", bags.weights.sizes());
+  }
+}
+
+at::Tensor own_copy(const at::Tensor& tensor, const at::TensorOptions& options) {
+  return tensor.to(options, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
+}
+
+at::Tensor resolve(const std::string& op, const Table& table, const at::Tensor& given) {
+  const TableConfig& config = table.config();
+  const at::Device device = table.device();
+  const at::Tensor ids = (given.device() == device ? given : given.to(device)).contiguous();
+  at::Tensor rows = empty_output({ids.numel()}, ids.options().dtype(at::kLong));
+  const IdMode mode = config.dynamic  ? IdMode::Dynamic
+                      : config.hashed ? IdMode::Hashed
+                                      : IdMode::Checked;
+  raise_faults(device, {op, "ids"}, [&](Fault* fault) {
+    launch(device, ResolveArgs{indices_of(ids), ids.numel(), mode, table.rows(),
+                               config.padding_id.has_value(), config.padding_id.value_or(0),
+                               rows.mutable_data_ptr<int64_t>(), fault});
+  });
+  return rows;
+}
+
+}  // namespace
+
+Lookup::Lookup(const Feature& feature, const Table& source, const Bags& bags)
+    : name(feature.name), table(feature.table) {
+  const std::string op = subject_of(feature);
+  check_shapes(op, feature, bags);
+  entries.rows = resolve(op, source, bags.ids);
+  if (source.config().dynamic) {
+    entries.ids = own_copy(bags.ids, at::device(at::kCPU).dtype(at::kLong)).view(-1);
+  }
+  rows_shape = bags.ids.sizes().vec();
+
+  if (bags.offsets.defined()) {
+    at::Tensor offsets = own_copy(bags.offsets, entries.rows.options());
+    check_offsets({op, "offsets"}, offsets, bags.ids.numel());
+    std::vector<int64_t> shape = bags.shape.empty() ? std::vector{offsets.numel() - 1} : bags.shape;
+    const at::Tensor weights =
+        bags.weights.defined() ? own_copy(bags.weights, source.math_options()) : at::Tensor();
+    if (needs_gradient(weights) || (weights.defined() && needs_composed(weights))) {
+      differentiable.emplace(entries.rows, std::move(offsets), weights, std::move(shape));
+    } else if (feature.pooled) {
+      entries.offsets = std::move(offsets);
+      entries.weights = weights;
+      rows_shape = std::move(shape);
+    }
+  }
+  if (feature.max_sequence_length > 0) {
+    gather_sequences(feature.max_sequence_length);
+  }
+  rows_shape.push_back(source.config().dim);
+}
+
+/// Turns the bags into a plain `[bags, length]` gather, padded with entries that have no row.
+void Lookup::gather_sequences(int64_t length) {
+  const int64_t count = entries.rows.numel();
+  const at::Tensor offsets = std::exchange(entries.offsets, {}).clamp(0, count).unsqueeze(1);
+  const at::Tensor positions = offsets.slice(0, 0, -1) + at::arange(length, offsets.options());
+  const at::Tensor picks = at::where(positions < offsets.slice(0, 1), positions, count).view(-1);
+  const auto pick = [&](const at::Tensor& values) {
+    return at::constant_pad_nd(values, {0, 1}, kNoRow).index_select(0, picks.to(values.device()));
+  };
+  entries.rows = pick(entries.rows);
+  if (entries.ids.defined()) {
+    entries.ids = pick(entries.ids);
+  }
+  rows_shape.push_back(length);
+}
+
+at::Tensor Lookup::finish(const at::Tensor& rows, Combiner combiner) const {
+  if (!differentiable) {
+    return rows;
+  }
+  const at::Tensor weights = differentiable->weights.masked_fill(entries.rows == kNoRow, 0);
+  const Pattern pattern = differentiable->pattern();
+  at::Tensor pooled = matmul(CSR(pattern, weights), rows);
+  if (combiner != Combiner::Sum) {
+    const at::Tensor total =
+        matmul(CSR(pattern, combiner == Combiner::Mean ? weights : weights.square()),
+               at::ones({rows.size(0), 1}, rows.options()));
+    const at::Tensor is_zero = total == 0;
+    const at::Tensor safe = total.masked_fill(is_zero, 1);
+    pooled = (pooled / (combiner == Combiner::Mean ? safe : safe.sqrt())).masked_fill(is_zero, 0);
+  }
+  return pooled.unflatten(0, differentiable->shape);
+}
+
+std::vector<at::Tensor> look_up(std::span<const Table> tables, std::span<Lookup> lookups) {
+  std::vector<at::Tensor> outputs;
+  std::unordered_map<at::Device, std::vector<LookupJob>> jobs;
+  for (Lookup& lookup : lookups) {
+    const Table& table = tables[lookup.table];
+    table.find_rows(lookup.entries);
+    outputs.push_back(empty_output(lookup.rows_shape, table.math_options()));
+    jobs[table.device()].push_back({lookup.entries.view(), table.config().combiner,
+                                    dtype_of(table.weights()), input_of(table.weights()),
+                                    table.rows(), table.config().dim, output_of(outputs.back())});
+  }
+  for (const auto& [device, on_device] : jobs) {
+    launch(device, LookupArgs{on_device});
+  }
+  return outputs;
+}
+
+BackgroundGroups::BackgroundGroups(std::span<const Table> tables, std::span<const Lookup> lookups)
+    : process_(getpid()) {
+  for (const Lookup& lookup : lookups) {
+    const Table& table = tables[lookup.table];
+    if (table.device().is_cpu() && !table.config().dynamic && !table.config().frozen) {
+      work_[lookup.table].entries.push_back(lookup.entries);
+    }
+  }
+  if (work_.empty()) {
+    return;
+  }
+  done_ = std::make_unique<std::future<void>>(std::async(std::launch::async, [this] {
+    for (auto& [table, work] : work_) {
+      std::vector<GradientSource> sources;
+      for (const Entries& entries : work.entries) {
+        sources.push_back({entries.view()});
+      }
+      if (TableGradient{sources}.entries() < INT32_MAX) {
+        run_cpu<Isa::DEFAULT>(GroupArgs{sources, &work.groups});  // It has no use for vectors.
+      }
+    }
+  }));
+}
+
+BackgroundGroups::~BackgroundGroups() {
+  if (getpid() != process_) {
+    // The thread may have been halfway through anything, so what it could reach is left alone.
+    std::ignore = done_.release();
+    std::ignore = new auto(std::move(work_));
+  }
+}
+
+const Groups* BackgroundGroups::find(size_t table, size_t sources) {
+  const auto found = work_.find(table);
+  if (found == work_.end() || found->second.entries.size() != sources || getpid() != process_) {
+    return nullptr;
+  }
+  done_->wait();
+  return found->second.groups.starts ? &found->second.groups : nullptr;
+}
+
+}  // namespace sparseloom

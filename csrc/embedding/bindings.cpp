@@ -1,0 +1,238 @@
+// The embedding module as Python sees it: torch.classes.sparseloom.Embedding, and a few ops.
+#include <sparseloom/embedding/embedding.h>
+#include <torch/custom_class.h>
+#include <torch/library.h>
+
+namespace sparseloom {
+namespace {
+
+using Settings = c10::Dict<std::string, c10::IValue>;
+using TensorDict = c10::Dict<std::string, at::Tensor>;
+using OptionalTensor = std::optional<at::Tensor>;
+using Strings = std::vector<std::string>;
+using Sizes = std::vector<int64_t>;
+using BagsTuple = std::tuple<at::Tensor, OptionalTensor, OptionalTensor, Sizes>;
+
+BagsTuple to_tuple(const Bags& bags) {
+  const OptionalTensor weights =
+      bags.weights.defined() ? OptionalTensor(bags.weights) : std::nullopt;
+  return {bags.ids, bags.offsets, weights, bags.shape};
+}
+
+/// The arguments are the settings that start with `prefix`: numbers, truth values and pairs.
+optim::Optimizer to_optimizer(const std::string& name, const Settings& settings,
+                              std::string_view prefix) {
+  optim::Arguments converted;
+  for (const auto& item : settings) {
+    if (!item.key().starts_with(prefix)) {
+      continue;
+    }
+    const c10::IValue& value = item.value();
+    const std::string key = item.key().substr(prefix.size());
+    if (value.isBool()) {
+      converted.emplace_back(key, value.toBool());
+    } else if (value.isDouble()) {
+      converted.emplace_back(key, value.toDouble());
+    } else {
+      const std::vector<double> pair = value.toDoubleVector();
+      TORCH_CHECK(pair.size() == 2, name, ": ", key, " cannot be ", pair.size(), " numbers");
+      converted.emplace_back(key, optim::Interval(pair[0], pair[1]));
+    }
+  }
+  return optim::make(name, converted);
+}
+
+/// The optimizer's arguments with the defaults filled in, and for each of its slots whether it is
+/// row-wise.
+std::tuple<Settings, c10::Dict<std::string, bool>> describe_optimizer(const std::string& name,
+                                                                      const Settings& arguments) {
+  const optim::Optimizer optimizer = to_optimizer(name, arguments, "");
+  Settings all = arguments.copy();
+  for (const auto& [key, value] : optim::arguments_of(optimizer)) {
+    if (const auto* range = std::get_if<optim::Interval>(&value)) {
+      all.insert_or_assign(key, std::vector{range->low, range->high});
+    } else if (const auto* flag = std::get_if<bool>(&value)) {
+      all.insert_or_assign(key, *flag);
+    } else {
+      all.insert_or_assign(key, std::get<double>(value));
+    }
+  }
+  c10::Dict<std::string, bool> slots;
+  std::visit(
+      [&]<typename Optimizer>(const Optimizer& chosen) {
+        for (const optim::Slot& slot : chosen.slots()) {
+          slots.insert(slot.name, optim::kIsRowwise<Optimizer>);
+        }
+      },
+      optimizer);
+  return {all, slots};
+}
+
+std::shared_ptr<TableConfig> to_table(const Settings& settings) {
+  auto table = std::make_shared<TableConfig>(TableConfig{
+      .vocabulary_size = settings.at("vocabulary_size").toInt(),
+      .dim = settings.at("dim").toInt(),
+      .combiner = combiner_named(settings.at("combiner").toStringRef()),
+      .name = settings.at("name").toStringRef(),
+      .initializer = {Initializer::kind_named(settings.at("initializer").toStringRef()),
+                      settings.at("mean").toDouble(), settings.at("scale").toOptional<double>()},
+      .optimizer = to_optimizer(settings.at("optimizer").toStringRef(), settings, "optimizer."),
+      .dtype = settings.at("like").toTensor().scalar_type(),
+      .frozen = settings.at("frozen").toBool(),
+      .padding_id = settings.at("padding_id").toOptional<int64_t>(),
+      .hashed = settings.at("hashed").toBool(),
+      .on_host = settings.at("on_host").toBool(),
+      .pretrained = settings.at("pretrained").toOptional<at::Tensor>().value_or(at::Tensor())});
+  if (settings.at("dynamic").toBool()) {
+    table->dynamic = {settings.at("admit_after").toInt(),
+                      settings.at("capacity").toOptional<int64_t>()};
+  }
+  if (settings.contains("memory")) {
+    table->allocator = [memory = settings.at("memory").toGenericDict(),
+                        is_initialized = settings.at("memory_is_initialized").toBool()](
+                           const std::string& name, at::IntArrayRef, at::ScalarType) {
+      return TableMemory{memory.at(name).toTensor(), is_initialized};
+    };
+  }
+  return table;
+}
+
+struct BoundEmbedding : torch::CustomClassHolder {
+  /// A feature is its name, the index of its table, its sequence length and whether it is pooled.
+  using FeatureTuple = std::tuple<std::string, int64_t, int64_t, bool>;
+
+  BoundEmbedding(const std::vector<Settings>& tables, const std::vector<FeatureTuple>& features) {
+    std::vector<std::shared_ptr<TableConfig>> configs(tables.size());
+    std::ranges::transform(tables, configs.begin(), to_table);
+    FeatureConfigs converted;
+    for (const auto& [name, table, length, pooled] : features) {
+      converted.emplace_back(name, FeatureConfig{configs.at(table), length, pooled});
+    }
+    module = Embedding(converted);
+  }
+
+  Embedding module{nullptr};
+};
+
+using Self = c10::intrusive_ptr<BoundEmbedding>;
+
+/// Python owns the parameter and the training flag, and passes them with each lookup.
+Embedding& follow(const Self& self, const at::Tensor& variable, bool training) {
+  self->module->set_variable(variable);
+  self->module->train(training);
+  return self->module;
+}
+
+/// `ids` has every feature; the other dictionaries have only those that use them.
+Features to_features(const TensorDict& ids, const TensorDict& offsets, const TensorDict& weights,
+                     const c10::Dict<std::string, Sizes>& shapes) {
+  Features features;
+  for (const auto& item : ids) {
+    features[item.key()].ids = item.value();
+  }
+  for (const auto& item : offsets) {
+    features[item.key()].offsets = item.value();
+  }
+  for (const auto& item : weights) {
+    features[item.key()].weights = item.value();
+  }
+  for (const auto& item : shapes) {
+    features[item.key()].shape = item.value();
+  }
+  return features;
+}
+
+TensorDict to_dict(const NamedTensors& tensors) {
+  TensorDict dict;
+  for (const auto& [name, tensor] : tensors) {
+    dict.insert(name, tensor);
+  }
+  return dict;
+}
+
+/// Binds a method whose arguments and result need no conversion.
+template <typename Result, typename... Args>
+auto method(Result (EmbeddingImpl::*member)(Args...)) {
+  return [member](const Self& self, Args... args) { return (*self->module.*member)(args...); };
+}
+template <typename Result, typename... Args>
+auto method(Result (EmbeddingImpl::*member)(Args...) const) {
+  return [member](const Self& self, Args... args) { return (*self->module.*member)(args...); };
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
+  using Shapes = c10::Dict<std::string, Sizes>;
+  library.class_<BoundEmbedding>("Embedding")
+      .def(torch::init<std::vector<Settings>, std::vector<BoundEmbedding::FeatureTuple>>())
+      .def("forward",
+           [](const Self& self, const at::Tensor& variable, bool training, const TensorDict& ids,
+              const TensorDict& offsets, const TensorDict& weights, const Shapes& shapes) {
+             const Features features = to_features(ids, offsets, weights, shapes);
+             return to_dict(follow(self, variable, training)->forward(features));
+           })
+      .def("enqueue",
+           [](const Self& self, const at::Tensor& variable, bool training, const TensorDict& ids,
+              const TensorDict& offsets, const TensorDict& weights, const Shapes& shapes) {
+             follow(self, variable, training)->enqueue(to_features(ids, offsets, weights, shapes));
+           })
+      .def("dequeue",
+           [](const Self& self, const at::Tensor& variable, bool training) {
+             return to_dict(follow(self, variable, training)->dequeue());
+           })
+      .def("apply_gradients",
+           [](const Self& self, const std::vector<double>& rates) {
+             const Strings names = self->module->table_names();
+             for (size_t i = 0; i < names.size(); ++i) {
+               self->module->set_learning_rate(names[i], rates.at(i));
+             }
+             self->module->apply_gradients();
+           })
+      .def("zero_grad", method(&EmbeddingImpl::zero_grad))
+      .def("expect_cleared_gradients", method(&EmbeddingImpl::expect_cleared_gradients))
+      .def("table_names", method(&EmbeddingImpl::table_names))
+      .def("table", method(&EmbeddingImpl::table))
+      .def("table_ids", method(&EmbeddingImpl::table_ids))
+      .def("step_count", method(&EmbeddingImpl::step_count))
+      .def("set_frozen", method(&EmbeddingImpl::set_frozen))
+      .def("set_variable", method(&EmbeddingImpl::set_variable))
+      .def("variable", [](const Self& self) { return self->module->variable(); })
+      .def("export_int8",
+           [](const Self& self, const std::string& name) {
+             const QuantizedTable table = self->module->export_int8(name);
+             return std::tuple(table.codes, table.scale, table.offset);
+           })
+      .def("state", [](const Self& self) { return to_dict(self->module->state()); })
+      .def("load_state",
+           [](const Self& self, const TensorDict& state, bool assign) {
+             NamedTensors tensors;
+             for (const auto& item : state) {
+               tensors[item.key()] = item.value();
+             }
+             self->module->load_state(tensors, assign);
+           })
+      .def("to", [](const Self& self, const at::Tensor& like, bool converts) {
+        converts ? self->module->to(like.device(), like.scalar_type())
+                 : self->module->to(like.device());
+      });
+
+  library.def("_clip_grad_norm", [](const std::vector<at::Tensor>& parameters,
+                                    const std::vector<Self>& bound, double max_norm, double p) {
+    std::vector<Embedding> embeddings;
+    embeddings.reserve(bound.size());
+    for (const Self& each : bound) {
+      embeddings.push_back(each->module);
+    }
+    return clip_grad_norm_(parameters, embeddings, max_norm, p);
+  });
+  library.def("_describe_optimizer", &describe_optimizer);
+  library.def("_bags_from_lists", [](const std::vector<std::vector<int64_t>>& ids,
+                                     const std::vector<std::vector<double>>& weights) {
+    return to_tuple(Bags::from_lists(ids, weights));
+  });
+  library.def("_bags_from_sparse",
+              [](const at::Tensor& sparse) { return to_tuple(Bags::from_sparse(sparse)); });
+}
+
+}  // namespace sparseloom

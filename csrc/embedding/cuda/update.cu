@@ -1,0 +1,232 @@
+// A group of lanes takes each sorted entry. The one at the start of a run sums it and updates its
+// row. Tables with the same kind of optimizer and math type share one sort and one launch.
+#include <sparseloom/embedding/update_math.h>
+#include <sparseloom/core/cuda/dtype.cuh>
+#include <sparseloom/core/cuda/fault.cuh>
+#include <sparseloom/core/cuda/reduce.cuh>
+#include <sparseloom/embedding/cuda/sorted_uses.cuh>
+
+#include <map>
+
+namespace sparseloom {
+namespace cuda {
+namespace {
+
+template <typename Optimizer>
+struct PlacedTable {
+  int64_t first;  // key
+  int dim;
+  TableView view;
+  Optimizer optimizer;
+};
+
+/// One row of a table, in its math type.
+template <typename M>
+struct StoredRow {
+  Dtype dtype;
+  void* weights;
+  int64_t start;
+  uint32_t noise_key;
+
+  __device__ M read(int column) const {
+    if constexpr (std::is_same_v<M, float>) {
+      if (dtype == Dtype::BFloat16) {
+        return static_cast<float>(at<__nv_bfloat16>(column));
+      }
+      if (dtype == Dtype::Float16) {
+        return static_cast<float>(at<__half>(column));
+      }
+    }
+    return at<M>(column);
+  }
+
+  __device__ void write(int column, M value) const {
+    if constexpr (std::is_same_v<M, float>) {
+      const uint32_t noise = random_bits_32(noise_key, column);
+      if (dtype == Dtype::BFloat16) {
+        at<__nv_bfloat16>(column) = static_cast<__nv_bfloat16>(round_for_bfloat16(value, noise));
+        return;
+      }
+      if (dtype == Dtype::Float16) {
+        at<__half>(column) = static_cast<__half>(round_for_float16(value, noise));
+        return;
+      }
+    }
+    at<M>(column) = value;
+  }
+
+  template <typename T>
+  __device__ T& at(int column) const {
+    return static_cast<T*>(weights)[start + column];
+  }
+};
+
+template <typename Optimizer, typename M>
+__device__ void begin_step(const PlacedTable<Optimizer>* tables, int count,
+                           ElementUpdate<Optimizer, M>* updates) {
+  if (const int64_t i = thread_index(); i < count) {
+    const TableView& view = tables[i].view;
+    updates[i] =
+        ElementUpdate<Optimizer, M>(tables[i].optimizer, *view.learning_rate, ++*view.step);
+  }
+}
+
+template <typename Optimizer, typename M>
+__device__ void update_rows(const SortedUses<M>& sorted, const PlacedTable<Optimizer>* tables,
+                            int count, const ElementUpdate<Optimizer, M>* updates) {
+  // Idle lanes stay, with no columns, because a row-wise optimizer shuffles across the whole warp.
+  const int64_t start = sorted.group();
+  const bool is_active = sorted.starts_run(start);
+  const int64_t key = is_active ? sorted.keys[start] : 0;
+  const int index = is_active ? owner_of(tables, count, key) : 0;
+  const TableView& view = tables[index].view;
+  const ElementUpdate<Optimizer, M> update = updates[index];
+  const int dim = tables[index].dim;
+  const int64_t row = key - tables[index].first;
+  const StoredRow<M> stored{view.dtype, view.weights, row * dim,
+                            rounding_key(view.seed, *view.step, row)};
+  const Columns first_pass = sorted.columns(is_active ? dim : 0);
+
+  M sums[kColumnsPerLane] = {};
+  M row_state = 0;
+  if constexpr (optim::kIsRowwise<Optimizer>) {
+    M* slot = static_cast<M*>(view.slots[0]);
+    M state = is_active ? slot[row] : 0;
+    M squares = 0;
+    for (Columns columns = first_pass; columns.any(); columns.advance()) {
+      sorted.sum_run(start, columns, sums);
+      columns.for_each([&](int i, int column) {
+        const M gradient = update.gradient(stored.read(column), sums[i]);
+        squares += gradient * gradient;
+      });
+    }
+    row_state = update.rule.start_row(warp_reduce(squares, Sum{}, sorted.lanes) / dim, state);
+    __syncwarp();  // Every lane has read the slot.
+    if (is_active && first_pass.first == 0) {
+      slot[row] = state;
+    }
+  }
+
+  constexpr int kElementSlots = optim::kIsRowwise<Optimizer> ? 0 : Optimizer::kSlots;
+  const bool has_sums = optim::kIsRowwise<Optimizer> && dim <= kColumnsPerLane * sorted.lanes;
+  for (Columns columns = first_pass; columns.any(); columns.advance()) {
+    if (!has_sums) {
+      sorted.sum_run(start, columns, sums);
+    }
+    columns.for_each([&](int i, int column) {
+      M slots[optim::kMaxSlots] = {row_state};
+      for (int slot = 0; slot < kElementSlots; ++slot) {
+        slots[slot] = static_cast<M*>(view.slots[slot])[stored.start + column];
+      }
+      stored.write(column, update(stored.read(column), sums[i], slots));
+      for (int slot = 0; slot < kElementSlots; ++slot) {
+        static_cast<M*>(view.slots[slot])[stored.start + column] = slots[slot];
+      }
+    });
+  }
+}
+
+template <typename Optimizer, typename M>
+void update_tables(CudaContext& context, const std::vector<UpdateJob>& jobs) {
+  std::vector<TableGradient> gradients;
+  std::vector<PlacedTable<Optimizer>> placed;
+  int64_t keys = 0;
+  for (const UpdateJob& job : jobs) {
+    gradients.push_back(job.gradient);
+    placed.push_back(
+        {keys, static_cast<int>(job.gradient.dim), job.table, std::get<Optimizer>(*job.optimizer)});
+    keys += job.gradient.table_rows;
+  }
+  const int count = static_cast<int>(jobs.size());
+  const SortedUses<M> sorted = sort_uses<M>(context, gradients);
+  const PlacedTable<Optimizer>* tables = upload(context, placed);
+  auto* updates = context.scratch<ElementUpdate<Optimizer, M>>(count);
+  launch<begin_step<Optimizer, M>>(context, grid_for(count), tables, count, updates);
+  launch<update_rows<Optimizer, M>>(context, sorted.grid(sorted.count), sorted, tables, count,
+                                    updates);
+}
+
+template <typename M>
+__device__ void mark_runs(const SortedUses<M>& sorted, int64_t* marks) {
+  if (const int64_t i = thread_index(); i <= sorted.count) {
+    marks[i] = sorted.starts_run(i);
+  }
+}
+
+template <typename M>
+__device__ void write_sums(const SortedUses<M>& sorted, const int64_t* runs_before, int64_t* rows,
+                           M* out, int64_t* count) {
+  const int64_t start = sorted.group();
+  if (thread_index() == 0) {
+    *count = runs_before[sorted.count];
+  }
+  if (!sorted.starts_run(start)) {
+    return;
+  }
+  const int64_t run = runs_before[start];
+  Columns columns = sorted.columns(sorted.width);
+  if (columns.first == 0) {
+    rows[run] = sorted.keys[start];
+  }
+  for (; columns.any(); columns.advance()) {
+    M sums[kColumnsPerLane] = {};
+    sorted.sum_run(start, columns, sums);
+    columns.for_each([&](int i, int column) { out[run * sorted.width + column] = sums[i]; });
+  }
+}
+
+template <typename M>
+void merge(CudaContext& context, const RowSumsArgs& args) {
+  M* sums = static_cast<M*>(args.sums);
+  context.fill_zero(sums, args.capacity * args.gradient.dim);
+  context.fill_zero(args.rows, args.capacity);
+  context.fill_zero(args.count, 1);
+  const SortedUses<M> sorted = sort_uses<M>(context, {&args.gradient, 1});
+  auto* runs_before = context.scratch<int64_t>(sorted.count + 1);
+  launch<mark_runs<M>>(context, grid_for(sorted.count + 1), sorted, runs_before);
+  context.exclusive_sum(runs_before, sorted.count + 1);
+  launch<write_sums<M>>(context, sorted.grid(sorted.count), sorted, runs_before, args.rows, sums,
+                        args.count);
+}
+
+__device__ Fault probe_finite(const CheckFiniteArgs& args, int64_t /*position*/) {
+  return args.holds() ? Fault{} : Fault{Fault::Kind::NotFinite};
+}
+
+}  // namespace
+}  // namespace cuda
+
+template <>
+void run_cuda(const UpdateArgs& args, CudaContext& context) {
+  std::map<std::pair<size_t, bool>, std::vector<UpdateJob>> by_kind;
+  for (const UpdateJob& job : args.jobs) {
+    by_kind[{job.optimizer->index(), job.table.dtype == Dtype::Float64}].push_back(job);
+  }
+  for (const auto& kind : by_kind) {
+    std::visit(
+        [&]<typename Optimizer>(const Optimizer& /*first*/) {
+          if (kind.first.second) {
+            cuda::update_tables<Optimizer, double>(context, kind.second);
+          } else {
+            cuda::update_tables<Optimizer, float>(context, kind.second);
+          }
+        },
+        *kind.second.front().optimizer);
+  }
+}
+
+template <>
+void run_cuda(const RowSumsArgs& args, CudaContext& context) {
+  if (args.dtype == Dtype::Float64) {
+    cuda::merge<double>(context, args);
+  } else {
+    cuda::merge<float>(context, args);
+  }
+}
+
+template <>
+void run_cuda(const CheckFiniteArgs& args, CudaContext& context) {
+  cuda::report_first_fault<cuda::probe_finite>(context, args, 1, args.fault);
+}
+
+}  // namespace sparseloom

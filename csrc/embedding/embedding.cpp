@@ -1,0 +1,373 @@
+#include <ATen/Functions.h>
+#include <sparseloom/core/op.h>
+#include <sparseloom/embedding/embedding.h>
+#include <sparseloom/embedding/gradients.h>
+#include <sparseloom/embedding/tie.h>
+#include <torch/serialize/archive.h>
+
+#include <deque>
+
+namespace sparseloom {
+namespace {
+
+constexpr int64_t kStateVersion = 1;
+
+/// What the autograd graph refers to. It does not keep this alive.
+struct Engine {
+  explicit Engine(std::vector<Table> all) : tables(std::move(all)), gradients(tables) {}
+
+  std::vector<Table> tables;
+  Gradients gradients;
+  int64_t moves = 0;  // to another device or dtype, which outdate any batch
+};
+
+class BatchSource final : public ActivationSource {
+ public:
+  BatchSource(const std::shared_ptr<Engine>& engine, Batch batch, variable_list activations)
+      : engine_(engine),
+        moves_(engine->moves),
+        batch_(std::move(batch)),
+        activations_(std::move(activations)) {}
+
+  variable_list produce(const at::Tensor& /*variable*/, const at::Tensor& /*input*/) override {
+    return std::exchange(activations_, {});
+  }
+
+  at::Tensor receive(const at::Tensor& variable, const variable_list& gradients) override {
+    const std::shared_ptr<Engine> engine = engine_.lock();
+    if (engine && std::ranges::any_of(gradients, &at::Tensor::defined)) {
+      TORCH_CHECK(
+          engine->moves == moves_,
+          "Embedding: the tables changed device or dtype between a lookup and its backward");
+      engine->gradients.collect(variable, batch_, gradients);
+    }
+    return at::zeros_like(variable);
+  }
+
+ private:
+  std::weak_ptr<Engine> engine_;
+  int64_t moves_;
+  Batch batch_;
+  variable_list activations_;
+};
+
+template <typename Range, typename Name>
+std::string list_names(const Range& range, const Name& name_of) {
+  std::string list;
+  for (const auto& item : range) {
+    list += (list.empty() ? "\"" : ", \"") + name_of(item) + "\"";
+  }
+  return list;
+}
+
+}  // namespace
+
+struct EmbeddingImpl::State {
+  std::shared_ptr<Engine> engine;
+  std::map<std::string, Feature> features;
+  std::mutex queue_mutex;
+  std::deque<Batch> queue;
+  at::Tensor variable;
+  bool variable_is_guarded = false;
+  std::optional<at::ScalarType> activation_dtype;
+
+  Table& table(const std::string& name) const {
+    const auto name_of = [](const Table& table) { return table.config().name; };
+    const auto found = std::ranges::find(engine->tables, name, name_of);
+    TORCH_CHECK(found != engine->tables.end(), "Embedding has no table \"", name, "\"; it has ",
+                list_names(engine->tables, name_of));
+    return *found;
+  }
+
+  Batch prepare(const Features& inputs) const {
+    Batch batch;
+    batch.lookups.reserve(inputs.size());
+    for (const auto& [name, bags] : inputs) {
+      const auto found = features.find(name);
+      TORCH_CHECK(found != features.end(), "Embedding has no feature \"", name, "\"; it has ",
+                  list_names(features, [](const auto& item) { return item.first; }));
+      batch.lookups.emplace_back(found->second, engine->tables[found->second.table], bags);
+    }
+    return batch;
+  }
+
+  /// Ties the activations of the tables that train to the variable.
+  void record(const Batch& batch, variable_list& activations) {
+    TORCH_CHECK(!inside_torch_func(), "Embedding cannot train under a torch.func transform; look ",
+                "up outside of it, or in eval mode");
+    Batch trained{.groups = batch.groups};
+    variable_list outputs;
+    std::vector<size_t> positions;
+    for (size_t i = 0; i < activations.size(); ++i) {
+      if (!engine->tables[batch.lookups[i].table].config().frozen) {
+        trained.lookups.push_back(batch.lookups[i]);
+        outputs.push_back(std::move(activations[i]));
+        positions.push_back(i);
+      }
+    }
+    if (positions.empty()) {
+      return;
+    }
+    if (!std::exchange(variable_is_guarded, true)) {
+      // A loss that includes the variable, such as a penalty on all parameters, must not pass for a
+      // rescaling of the collected gradients.
+      variable.register_hook([](const at::Tensor& gradient) {
+        return gradient.defined() ? at::zeros_like(gradient) : gradient;
+      });
+    }
+    outputs = tie(variable, std::nullopt,
+                  c10::make_intrusive<BatchSource>(engine, std::move(trained), std::move(outputs)));
+    for (size_t i = 0; i < positions.size(); ++i) {
+      activations[positions[i]] = std::move(outputs[i]);
+    }
+  }
+
+  NamedTensors activations_of(Batch batch, bool is_training) {
+    variable_list rows = look_up(engine->tables, batch.lookups);
+    if (is_training && needs_gradient(variable)) {
+      record(batch, rows);
+    }
+    NamedTensors activations;
+    for (size_t i = 0; i < rows.size(); ++i) {
+      const Lookup& lookup = batch.lookups[i];
+      at::Tensor result = lookup.finish(rows[i], engine->tables[lookup.table].config().combiner);
+      if (activation_dtype || result.device() != variable.device()) {
+        result = result.to(variable.device(), activation_dtype.value_or(result.scalar_type()));
+      }
+      activations.emplace_hint(activations.end(), lookup.name, std::move(result));
+    }
+    return activations;
+  }
+
+  /// The variable's gradient carries clipping factors, so it is as precise as the tables.
+  at::ScalarType variable_dtype() const {
+    const auto is_double = [](const Table& table) { return table.config().dtype == at::kDouble; };
+    return std::ranges::any_of(engine->tables, is_double) ? at::kDouble : at::kFloat;
+  }
+
+  void move(std::optional<at::Device> device, std::optional<at::ScalarType> dtype) {
+    if (device) {
+      TORCH_CHECK(device->is_cpu() || device->is_cuda(), "Embedding cannot move to ", *device);
+      device = at::empty({0}, *device).device();  // Turns "cuda" into "cuda:0".
+    }
+    bool changes = device && *device != variable.device();
+    for (const Table& table : engine->tables) {
+      changes |= table.would_move(device, dtype);
+    }
+    if (changes) {
+      TORCH_CHECK(queue.empty(), "Embedding cannot change device or dtype while ", queue.size(),
+                  " batches are enqueued");
+      if (!engine->gradients.is_empty() && variable.grad().defined()) {
+        TORCH_WARN("Embedding changed device or dtype, which dropped gradients not yet applied.");
+      }
+      engine->gradients.clear(variable);
+      ++engine->moves;
+      for (Table& table : engine->tables) {
+        table.to(device, dtype);
+      }
+      variable.set_data(variable.detach().to(device.value_or(variable.device()), variable_dtype()));
+    }
+    activation_dtype = dtype ? dtype : activation_dtype;
+  }
+};
+
+Combiner combiner_named(std::string_view name) {
+  TORCH_CHECK(name == "sum" || name == "mean" || name == "sqrtn",
+              "combiner must be sum, mean or sqrtn, but is \"", name, "\"");
+  return name == "sum" ? Combiner::Sum : name == "mean" ? Combiner::Mean : Combiner::Sqrtn;
+}
+
+EmbeddingImpl::EmbeddingImpl(const FeatureConfigs& features, const optim::Optimizer& optimizer)
+    : Module("sparseloom::Embedding"), state_(std::make_unique<State>()) {
+  std::vector<const TableConfig*> configs;
+  for (const auto& [name, feature] : features) {
+    const int64_t length = feature.max_sequence_length;
+    TORCH_CHECK(feature.table != nullptr, "feature \"", name, "\" has no table");
+    TORCH_CHECK(length >= 0 && length < INT32_MAX, "feature \"", name,
+                "\": max_sequence_length must be in the range [0, 2^31), but is ", length);
+    TORCH_CHECK(feature.pooled || length == 0, "feature \"", name,
+                "\" cannot be both unpooled and a sequence");
+    const size_t table = std::ranges::find(configs, feature.table.get()) - configs.begin();
+    if (table == configs.size()) {
+      configs.push_back(feature.table.get());
+    }
+    TORCH_CHECK(state_->features.emplace(name, Feature{name, table, length, feature.pooled}).second,
+                "two features are named \"", name, "\"");
+  }
+  std::vector<Table> tables;
+  for (const TableConfig* given : configs) {
+    TableConfig config = *given;
+    config.name = config.name.empty() ? "table_" + std::to_string(tables.size()) : config.name;
+    for (const Table& other : tables) {
+      TORCH_CHECK(other.config().name != config.name, "two different tables are named \"",
+                  config.name, "\"; features that share a table must hold the same TableConfig");
+    }
+    tables.emplace_back(std::move(config), optimizer);
+  }
+  state_->engine = std::make_shared<Engine>(std::move(tables));
+  state_->variable = register_parameter("variable", at::zeros({1}, state_->variable_dtype()));
+}
+
+EmbeddingImpl::~EmbeddingImpl() = default;
+
+NamedTensors EmbeddingImpl::forward(const Features& features) {
+  return state_->activations_of(state_->prepare(features), is_training());
+}
+
+void EmbeddingImpl::enqueue(const Features& features) {
+  Batch batch = state_->prepare(features);
+  if (is_training() && needs_gradient(variable())) {
+    batch.groups = std::make_shared<BackgroundGroups>(state_->engine->tables, batch.lookups);
+  }
+  const std::lock_guard lock(state_->queue_mutex);
+  state_->queue.push_back(std::move(batch));
+}
+
+NamedTensors EmbeddingImpl::dequeue() {
+  std::unique_lock lock(state_->queue_mutex);
+  TORCH_CHECK(!state_->queue.empty(), "Embedding.dequeue: the queue is empty; call enqueue first");
+  Batch batch = std::move(state_->queue.front());
+  state_->queue.pop_front();
+  lock.unlock();
+  return state_->activations_of(std::move(batch), is_training());
+}
+
+void EmbeddingImpl::apply_gradients() {
+  const at::NoGradGuard no_grad;
+  state_->engine->gradients.apply(variable());
+}
+
+void EmbeddingImpl::zero_grad(bool /*set_to_none*/) { state_->engine->gradients.clear(variable()); }
+
+at::Tensor EmbeddingImpl::gradient_norm(double p) {
+  TORCH_CHECK(p > 0, "Embedding: the order of a norm must be above 0, but is ", p);
+  const at::NoGradGuard no_grad;
+  const std::vector<at::Tensor> norms = state_->engine->gradients.norms(variable(), p);
+  return norms.empty() ? at::zeros({}, variable().options())
+                       : at::linalg_vector_norm(at::stack(norms), p);
+}
+
+void EmbeddingImpl::expect_cleared_gradients(bool expected) {
+  state_->engine->gradients.expect_cleared(expected);
+}
+
+std::vector<std::string> EmbeddingImpl::table_names() const {
+  std::vector<std::string> names;
+  for (const Table& table : state_->engine->tables) {
+    names.push_back(table.config().name);
+  }
+  return names;
+}
+
+at::Tensor EmbeddingImpl::table(const std::string& name) const {
+  const Table& table = state_->table(name);
+  return table.weights().narrow(0, 0, table.rows()).detach();
+}
+
+at::Tensor EmbeddingImpl::table_ids(const std::string& name) const {
+  const Table& table = state_->table(name);
+  TORCH_CHECK(table.config().dynamic, "table \"", name, "\" is not dynamic, so it keeps no ids");
+  return table.state().at("ids");
+}
+
+int64_t EmbeddingImpl::step_count(const std::string& name) const {
+  return state_->table(name).step_count();
+}
+
+void EmbeddingImpl::set_frozen(const std::string& name, bool frozen) {
+  state_->table(name).set_frozen(frozen);
+}
+
+double EmbeddingImpl::base_learning_rate(const std::string& name) const {
+  return optim::learning_rate_of(state_->table(name).optimizer());
+}
+
+void EmbeddingImpl::set_learning_rate(const std::string& name, double rate) {
+  state_->table(name).set_learning_rate(rate);
+}
+
+void EmbeddingImpl::scale_learning_rates(double factor) {
+  for (Table& table : state_->engine->tables) {
+    table.set_learning_rate(factor * optim::learning_rate_of(table.optimizer()));
+  }
+}
+
+NamedTensors EmbeddingImpl::state() const {
+  NamedTensors state{{"version", at::full({}, kStateVersion, at::kLong)}};
+  for (const Table& table : state_->engine->tables) {
+    for (auto& [name, tensor] : table.state()) {
+      state[table.config().name + "." + name] = std::move(tensor);
+    }
+  }
+  return state;
+}
+
+void EmbeddingImpl::load_state(const NamedTensors& given, bool assign) {
+  const at::NoGradGuard no_grad;
+  NamedTensors unused = given;
+  const auto take = [&](const std::string& name) {
+    const auto node = unused.extract(name);
+    TORCH_CHECK(node && node.mapped().defined(), "Embedding: the state lacks \"", name, "\"");
+    return node.mapped();
+  };
+  const auto version = take("version").item<int64_t>();
+  TORCH_CHECK(version == kStateVersion, "Embedding: the state has version ", version,
+              ", but this build reads version ", kStateVersion);
+  std::vector<std::function<void()>> loads;
+  for (Table& table : state_->engine->tables) {
+    Table::State state = table.state();
+    for (auto& [name, tensor] : state) {
+      tensor = take(table.config().name + "." + name);
+    }
+    loads.push_back(table.prepare_load(state, assign));
+  }
+  TORCH_CHECK(unused.empty(), "Embedding: the state has \"", unused.begin()->first,
+              "\", which no table uses");
+  zero_grad();
+  for (const auto& load : loads) {
+    load();
+  }
+}
+
+const at::Tensor& EmbeddingImpl::variable() const { return state_->variable; }
+
+void EmbeddingImpl::set_variable(const at::Tensor& variable) {
+  if (!variable.is_same(state_->variable)) {
+    TORCH_CHECK(variable.numel() == 1 && variable.is_leaf() &&
+                    variable.options().type_equal(state_->variable.options()),
+                "Embedding: the variable must be a leaf with one element of ",
+                state_->variable.dtype(), " on ", state_->variable.device());
+    zero_grad();
+    state_->variable = variable;
+    state_->variable_is_guarded = false;
+    parameters_["variable"] = variable;
+  }
+}
+
+void EmbeddingImpl::to(at::Device device, at::ScalarType dtype, bool /*non_blocking*/) {
+  state_->move(device, dtype);
+}
+
+void EmbeddingImpl::to(at::ScalarType dtype, bool /*non_blocking*/) {
+  state_->move(std::nullopt, dtype);
+}
+
+void EmbeddingImpl::to(at::Device device, bool /*non_blocking*/) {
+  state_->move(device, std::nullopt);
+}
+
+void EmbeddingImpl::save(torch::serialize::OutputArchive& archive) const {
+  for (const auto& [name, tensor] : state()) {
+    archive.write(name, tensor, /*is_buffer=*/true);
+  }
+}
+
+void EmbeddingImpl::load(torch::serialize::InputArchive& archive) {
+  NamedTensors stored;
+  for (const std::string& name : archive.keys()) {
+    archive.read(name, stored[name], /*is_buffer=*/true);
+  }
+  load_state(stored);
+}
+
+}  // namespace sparseloom

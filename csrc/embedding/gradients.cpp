@@ -1,0 +1,267 @@
+#include <ATen/Functions.h>
+#include <ATen/Parallel.h>
+#include <sparseloom/core/check.h>
+#include <sparseloom/core/launch.h>
+#include <sparseloom/embedding/gradients.h>
+
+namespace sparseloom {
+namespace {
+
+/// Too small to change a norm, and a power of two that any loss scale divides exactly.
+constexpr double kProbe = 0x1p-24;
+/// Every so many passes the collected gradients are merged, which bounds their memory.
+constexpr int64_t kPassesPerMerge = 16;
+constexpr int64_t kPassesBeforeWarning = 100;
+
+template <typename Pieces>
+std::vector<GradientSource> sources_of(const Pieces& pieces) {
+  std::vector<GradientSource> sources;
+  sources.reserve(pieces.size());
+  for (const auto& piece : pieces) {
+    sources.push_back({piece.entries.view(), input_of(piece.values)});
+  }
+  TORCH_CHECK(TableGradient{sources}.entries() < INT32_MAX,
+              "Embedding: one step must look up fewer than 2^31 ids in a table");
+  return sources;
+}
+
+/// Entries that give every row a gradient of zero.
+Entries every_row(const Table& table) {
+  const at::TensorOptions options = table.math_options().dtype(at::kLong);
+  return {at::arange(table.rows(), options), at::arange(2, options) * table.rows()};
+}
+
+}  // namespace
+
+void Gradients::collect(const at::Tensor& variable, const Batch& batch,
+                        std::span<const at::Tensor> upstream) {
+  const std::lock_guard lock(mutex_);
+  follow_variable(variable);
+  at::Tensor overflow = copy_pieces(variable, batch, upstream);
+  if (passes_ > 0) {
+    overflow = overflow.logical_or(variable.grad().isinf());
+  }
+  if (!variable.grad().defined()) {
+    variable.mutable_grad() = at::empty_like(variable);
+  }
+  variable.grad().fill_(kProbe).masked_fill_(overflow, INFINITY);
+  variable_version_ = variable._version();
+
+  groups_ = ++passes_ == 1 ? batch.groups : nullptr;
+  for (size_t table = 0; table < tables_.size() && passes_ % kPassesPerMerge == 0; ++table) {
+    if (!by_table_[table].empty()) {
+      by_table_[table] = {merged(table, /*is_exact=*/true)};
+    }
+  }
+  if (passes_ == kPassesBeforeWarning) {
+    TORCH_WARN("Embedding has collected the gradients of ", passes_, " lookups without applying ",
+               "them. Call apply_gradients() after backward, or attach() an optimizer.");
+  }
+}
+
+at::Tensor Gradients::copy_pieces(const at::Tensor& variable, const Batch& batch,
+                                  std::span<const at::Tensor> upstream) {
+  std::unordered_map<at::Device, std::vector<CollectJob>> jobs;
+  std::vector<at::Tensor> strided;
+  std::vector<std::pair<size_t, Piece>> pieces;
+  for (size_t i = 0; i < upstream.size(); ++i) {
+    if (!upstream[i].defined()) {
+      continue;
+    }
+    const Lookup& lookup = batch.lookups[i];
+    const Table& table = tables_[lookup.table];
+    const std::array shape{lookup.entries.bags(), table.config().dim};
+    at::Tensor rows = upstream[i].layout() == at::kStrided ? upstream[i] : upstream[i].to_dense();
+    rows = (rows.dim() == 2 ? rows : rows.reshape(shape)).resolve_neg();
+    rows = rows.stride(1) == 1 && !rows._is_zerotensor()
+               ? rows
+               : at::empty(shape, rows.options()).copy_(rows);
+    const at::Tensor values = empty_output(shape, table.math_options());
+    jobs[table.device()].push_back({lookup.entries.view(), table.config().combiner,
+                                    dtype_of(values), input_of(rows), rows.stride(0), shape[1],
+                                    output_of(values)});
+    strided.push_back(std::move(rows));
+    pieces.emplace_back(lookup.table, Piece{lookup.entries, values});
+  }
+  at::Tensor overflow = at::zeros({}, variable.options().dtype(at::kBool));
+  for (const auto& [device, on_device] : jobs) {
+    const at::Tensor flag = overflow.to(device);
+    launch(device, CollectArgs{on_device, flag.mutable_data_ptr<bool>()});
+    overflow = flag.to(variable.device());
+  }
+  for (auto& [table, piece] : pieces) {
+    by_table_[table].push_back(std::move(piece));
+  }
+  return overflow;
+}
+
+void Gradients::follow_variable(const at::Tensor& variable) {
+  if (is_empty()) {
+    return;
+  }
+  const at::Tensor& probe = variable.grad();
+  // A GPU is not asked for the number. There, zeroing it leaves gradients of zero.
+  const bool is_known = !probe.defined() || probe.is_cpu();
+  const double known = probe.defined() && is_known ? probe.item<double>() : 0;
+  if (is_known && known == 0) {
+    forget();
+    if (!expects_cleared_ && ++times_cleared_ == 2) {
+      TORCH_WARN("Embedding's gradients keep being cleared before they are applied. Call ",
+                 "apply_gradients() between backward and zero_grad, or attach() an optimizer.");
+    }
+    return;
+  }
+  if (known == kProbe) {
+    return;
+  }
+  const at::Tensor factor = (probe / kProbe).nan_to_num(0, 0, 0).squeeze();
+  if (variable._version() != variable_version_) {
+    // A dense optimizer has stepped the variable. Nesterov SGD adds its momentum to the gradient.
+    factor.clamp_max_(1);
+  }
+  for (const Pieces& pieces : by_table_) {
+    for (const Piece& piece : pieces) {
+      piece.values.mul_(factor.is_cpu() ? factor : factor.to(piece.values.device()));
+    }
+  }
+  const at::Tensor overflow = probe.isfinite().logical_not();
+  probe.fill_(kProbe).masked_fill_(overflow, INFINITY);
+}
+
+void Gradients::apply(const at::Tensor& variable) {
+  const std::lock_guard lock(mutex_);
+  follow_variable(variable);
+  if (is_empty()) {
+    return;
+  }
+  // Whether the step is taken or refused, the next one starts afresh.
+  const at::Tensor probe = std::exchange(variable.mutable_grad(), {});
+  const std::shared_ptr<BackgroundGroups> groups = groups_;
+  std::vector<Pieces> by_table = std::exchange(by_table_, std::vector<Pieces>(tables_.size()));
+  forget();
+  times_cleared_ = 0;
+  raise_faults(probe.device(), {"Embedding.apply_gradients", "the gradient"}, [&](Fault* fault) {
+    launch(probe.device(), CheckFiniteArgs{dtype_of(probe), input_of(probe), fault});
+  });
+  update_tables(variable, std::move(by_table), groups.get());
+}
+
+void Gradients::update_tables(const at::Tensor& variable, std::vector<Pieces> by_table,
+                              BackgroundGroups* groups) {
+  // The device's fault flag blocks its own kernels, but not what the host is about to change.
+  if (std::ranges::any_of(tables_, [](const Table& table) {
+        return table.config().on_host || table.config().dynamic;
+      })) {
+    check(variable.device());
+  }
+  std::vector<std::vector<GradientSource>> sources(tables_.size());
+  std::unordered_map<at::Device, std::vector<UpdateJob>> jobs;
+  for (size_t i = 0; i < tables_.size(); ++i) {
+    Table& table = tables_[i];
+    Pieces& pieces = by_table[i];
+    if (pieces.empty() || table.config().frozen) {
+      continue;
+    }
+    if (table.config().dynamic) {
+      std::vector<Entries*> features(pieces.size());
+      std::ranges::transform(pieces, features.begin(), [](Piece& piece) { return &piece.entries; });
+      table.admit(features);
+    }
+    const Groups* ready = nullptr;
+    if (table.updates_every_row()) {
+      pieces.push_back(
+          {every_row(table), at::zeros({1, table.config().dim}, table.math_options())});
+    } else if (groups != nullptr) {
+      ready = groups->find(i, pieces.size());
+    }
+    sources[i] = sources_of(pieces);
+    jobs[table.device()].push_back({{sources[i], table.rows(), table.config().dim, ready},
+                                    table.view_for_update(),
+                                    &table.optimizer()});
+  }
+  for (const auto& [device, on_device] : jobs) {
+    launch(device, UpdateArgs{on_device, at::get_num_threads()});
+  }
+}
+
+Gradients::Piece Gradients::merged(size_t index, bool is_exact) const {
+  const Table& table = tables_[index];
+  Pieces pieces = by_table_[index];
+  int64_t limit = table.rows();
+  at::Tensor ids;
+  at::Tensor sightings;
+  if (table.config().dynamic) {
+    // Ids may have no row yet, so their ranks among these ids stand in for rows.
+    std::vector<at::Tensor> all_ids;
+    for (const Piece& piece : pieces) {
+      all_ids.push_back(piece.entries.ids);
+    }
+    ids = std::get<0>(at::_unique(at::cat(all_ids)));
+    sightings = at::zeros_like(ids);
+    limit = ids.numel();
+    for (Piece& piece : pieces) {
+      Entries& entries = piece.entries;
+      const at::Tensor ranks = at::searchsorted(ids, entries.ids);
+      const at::Tensor is_padding = entries.rows.cpu() == kNoRow;
+      sightings.index_add_(
+          0, ranks,
+          entries.sightings.defined() ? entries.sightings : is_padding.logical_not().to(at::kLong));
+      entries.rows = ranks.masked_fill(is_padding, kNoRow).to(table.device());
+    }
+  }
+
+  const std::vector<GradientSource> sources = sources_of(pieces);
+  const TableGradient gradient{sources, limit, table.config().dim,
+                               groups_ ? groups_->find(index, pieces.size()) : nullptr};
+  const int64_t capacity = std::min(gradient.entries(), limit);
+  at::Tensor sums = empty_output({capacity, gradient.dim}, table.math_options());
+  at::Tensor rows = at::empty({capacity}, sums.options().dtype(at::kLong));
+  const at::Tensor count = at::zeros({}, rows.options());
+  launch(table.device(),
+         RowSumsArgs{gradient, dtype_of(sums), capacity, rows.mutable_data_ptr<int64_t>(),
+                     output_of(sums), count.mutable_data_ptr<int64_t>()});
+  if (is_exact || count.is_cpu()) {
+    rows = rows.narrow(0, 0, count.item<int64_t>());
+    sums = sums.narrow(0, 0, rows.numel());
+  }
+  Piece result{{.rows = rows}, sums};
+  if (is_exact && ids.defined()) {
+    result.entries.ids = ids.index_select(0, rows.cpu());
+    result.entries.sightings = sightings.index_select(0, rows.cpu());
+  }
+  return result;
+}
+
+std::vector<at::Tensor> Gradients::norms(const at::Tensor& variable, double p) {
+  const std::lock_guard lock(mutex_);
+  follow_variable(variable);
+  std::vector<at::Tensor> result;
+  for (size_t table = 0; table < tables_.size(); ++table) {
+    if (by_table_[table].empty()) {
+      continue;
+    }
+    if (const at::Tensor sums = merged(table, /*is_exact=*/false).values; sums.numel() > 0) {
+      result.push_back(at::linalg_vector_norm(sums, p).to(variable.options()));
+    }
+  }
+  if (!is_empty()) {
+    result.push_back((variable.grad() - kProbe).squeeze());  // Zero, or infinity after an overflow.
+  }
+  return result;
+}
+
+void Gradients::clear(const at::Tensor& variable) {
+  const std::lock_guard lock(mutex_);
+  forget();
+  variable.mutable_grad().reset();
+}
+
+void Gradients::forget() {
+  for (Pieces& pieces : by_table_) {
+    pieces.clear();
+  }
+  groups_.reset();
+  passes_ = 0;
+}
+
+}  // namespace sparseloom

@@ -1,0 +1,341 @@
+#include <ATen/Functions.h>
+#include <ATen/OpMathType.h>
+#include <sparseloom/core/launch.h>
+#include <sparseloom/embedding/initializer.h>
+#include <sparseloom/embedding/table.h>
+
+namespace sparseloom {
+namespace {
+
+constexpr int64_t kMaxDim = int64_t{1} << 20;
+constexpr int64_t kMaxElements = int64_t{1} << 44;
+
+void check_dtype(const std::string& table, at::ScalarType dtype) {
+  TORCH_CHECK(
+      dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 || dtype == at::kHalf,
+      "table \"", table, "\": dtype must be float32, float64, bfloat16 or float16, but is ", dtype);
+}
+
+void check_config(const TableConfig& config) {
+  const std::string table = "table \"" + config.name + "\": ";
+  TORCH_CHECK(config.dim >= 1 && config.dim <= kMaxDim, table, "dim must be from 1 to ", kMaxDim,
+              ", but is ", config.dim);
+  const int64_t fewest = config.dynamic ? 0 : 1;
+  TORCH_CHECK(
+      config.vocabulary_size >= fewest && config.vocabulary_size <= kMaxElements / config.dim,
+      table, "vocabulary_size must be from ", fewest, " to ", kMaxElements / config.dim,
+      ", but is ", config.vocabulary_size);
+  check_dtype(config.name, config.dtype);
+  optim::check(*config.optimizer);
+  const double scale = config.initializer.scale.value_or(0);
+  TORCH_CHECK(std::isfinite(config.initializer.mean) && std::isfinite(scale) && scale >= 0, table,
+              "the initializer needs a finite mean and a finite scale of at least 0, but has ",
+              config.initializer.mean, " and ", scale);
+  if (config.dynamic) {
+    TORCH_CHECK(!config.hashed && !config.allocator && !config.pretrained.defined(), table,
+                "a dynamic table cannot be hashed, mapped or pretrained");
+    TORCH_CHECK(config.dynamic->admit_after >= 1, table, "admit_after must be at least 1, but is ",
+                config.dynamic->admit_after);
+    TORCH_CHECK(config.dynamic->capacity.value_or(1) >= 1, table,
+                "capacity must be at least 1, but is ", *config.dynamic->capacity);
+  }
+  const std::array shape{config.vocabulary_size, config.dim};
+  TORCH_CHECK(!config.pretrained.defined() || config.pretrained.sizes().equals(shape), table,
+              "pretrained weights must have shape ", at::IntArrayRef(shape), ", but have ",
+              config.pretrained.sizes());
+}
+
+std::vector<int64_t> with_rows(at::IntArrayRef sizes, int64_t rows) {
+  std::vector<int64_t> result = sizes.vec();
+  result[0] = rows;
+  return result;
+}
+
+std::vector<int64_t> to_vector(const at::Tensor& tensor) {
+  const at::Tensor host = tensor.to(at::kCPU).contiguous();
+  const int64_t* data = host.const_data_ptr<int64_t>();
+  return {data, data + host.numel()};
+}
+
+IdMap::Entries host_entries(const Entries& entries, const at::Tensor& host_rows) {
+  return {{entries.ids.const_data_ptr<int64_t>(), static_cast<size_t>(entries.ids.numel())},
+          host_rows.mutable_data_ptr<int64_t>(),
+          static_cast<const int64_t*>(input_of(entries.sightings))};
+}
+
+}  // namespace
+
+BagsView Entries::view() const {
+  return {rows.const_data_ptr<int64_t>(), static_cast<const int64_t*>(input_of(offsets)),
+          input_of(weights), bags(), rows.numel()};
+}
+
+Table::Table(TableConfig config, const optim::Optimizer& default_optimizer)
+    : config_(std::move(config)) {
+  config_.optimizer = config_.optimizer.value_or(default_optimizer);
+  config_.on_host = config_.on_host || config_.allocator;
+  check_config(config_);
+  int64_t allocated_rows = config_.vocabulary_size;
+  if (const auto& dynamic = config_.dynamic) {
+    map_.emplace(dynamic->admit_after, dynamic->capacity);
+    allocated_rows = std::clamp<int64_t>(allocated_rows, 1, dynamic->capacity.value_or(INT64_MAX));
+  }
+
+  const auto scalar = [&](const std::string& name, const at::Tensor& initial) {
+    const auto [tensor, is_initialized] = allocate(name, {}, at::kLong);
+    return is_initialized ? tensor : tensor.copy_(initial);
+  };
+  seed_ = scalar("seed", at::randint(INT64_MAX, {}, at::kLong));
+  step_ = scalar("step", at::zeros({}, at::kLong));
+  rate_on_device_ = optim::learning_rate_of(optimizer());
+  learning_rate_ = at::full({}, rate_on_device_, at::kDouble);
+
+  const TableMemory memory = allocate("weight", {allocated_rows, config_.dim}, config_.dtype);
+  arrays_.push_back({"weight", memory.tensor});
+  if (!memory.is_initialized) {
+    initialize_weights();
+  }
+  config_.pretrained.reset();
+  set_frozen(config_.frozen);
+}
+
+TableMemory Table::allocate(const std::string& name, at::IntArrayRef sizes,
+                            const at::TensorOptions& options) const {
+  if (!config_.allocator) {
+    return {empty_output(sizes, options)};
+  }
+  const at::ScalarType dtype = options.dtype().toScalarType();
+  TableMemory memory = config_.allocator(name, sizes, dtype);
+  const at::Tensor& tensor = memory.tensor;
+  TORCH_CHECK(tensor.defined() && tensor.is_cpu() && tensor.is_contiguous() &&
+                  tensor.sizes() == sizes && tensor.scalar_type() == dtype,
+              "table \"", config_.name, "\": the memory for ", name,
+              " must be a contiguous CPU tensor of ", dtype, " with shape ", sizes);
+  return memory;
+}
+
+void Table::initialize_weights() {
+  if (config_.pretrained.defined()) {
+    weights().copy_(config_.pretrained.detach());
+    return;
+  }
+  // In pieces, so that no temporary has the table's size.
+  const int64_t piece = ceil_div(int64_t{1} << 18, config_.dim);
+  for (int64_t first = 0; first < rows(); first += piece) {
+    const at::Tensor ids = at::arange(first, std::min(first + piece, rows()), at::kLong);
+    weights()
+        .narrow(0, first, ids.numel())
+        .copy_(initial_rows(config_, seed_.item<int64_t>(), ids));
+  }
+  const int64_t padding = config_.padding_id.value_or(-1);
+  if (!config_.hashed && padding >= 0 && padding < rows()) {
+    weights()[padding].zero_();
+  }
+}
+
+void Table::add_slots() {
+  std::vector<Array> slots;
+  std::visit(
+      [&]<typename Optimizer>(const Optimizer& chosen) {
+        const at::IntArrayRef sizes =
+            weights().sizes().slice(0, optim::kIsRowwise<Optimizer> ? 1 : 2);
+        for (const optim::Slot& slot : chosen.slots()) {
+          const auto [values, is_initialized] = allocate(slot.name, sizes, math_options());
+          if (!is_initialized) {
+            values.narrow(0, 0, rows()).fill_(slot.initial_value);
+          }
+          slots.push_back({slot.name, values, slot.initial_value});
+        }
+      },
+      optimizer());
+  arrays_.insert(arrays_.end(), slots.begin(), slots.end());
+}
+
+void Table::set_frozen(bool frozen) {
+  if (!frozen && arrays_.size() == 1) {
+    add_slots();
+  }
+  config_.frozen = frozen;
+}
+
+at::TensorOptions Table::math_options() const {
+  return weights().options().dtype(at::toOpMathType(config_.dtype));
+}
+
+bool Table::updates_every_row() const {
+  return std::visit(
+      [](const auto& chosen) {
+        if constexpr (requires { chosen.updates_every_row(); }) {
+          return chosen.updates_every_row();
+        } else {
+          return false;
+        }
+      },
+      optimizer());
+}
+
+void Table::set_learning_rate(double rate) {
+  TORCH_CHECK(std::isfinite(rate) && rate >= 0, "table \"", config_.name,
+              "\": learning_rate must be finite and at least 0, but is ", rate);
+  if (rate != rate_on_device_) {
+    learning_rate_.fill_(rate);
+    rate_on_device_ = rate;
+  }
+}
+
+TableView Table::view_for_update() {
+  TableView view{.dtype = dtype_of(weights()),
+                 .weights = output_of(weights()),
+                 .learning_rate = learning_rate_.const_data_ptr<double>(),
+                 .step = step_.mutable_data_ptr<int64_t>(),
+                 .seed = static_cast<uint64_t>(*seed_.const_data_ptr<int64_t>())};
+  for (size_t i = 1; i < arrays_.size(); ++i) {
+    view.slots[i - 1] = output_of(arrays_[i].values);
+  }
+  if (!weights().is_inference()) {
+    weights().unsafeGetTensorImpl()->bump_version();
+  }
+  return view;
+}
+
+void Table::find_rows(Entries& entries) const {
+  if (map_ && entries.map_version != map_version_) {
+    // Rows that an earlier map gave may still be shared with other holders of these entries.
+    const bool copy = entries.map_version >= 0;
+    const at::Tensor host_rows = entries.rows.to(at::kCPU, at::kLong, /*non_blocking=*/false, copy);
+    map_->find(host_entries(entries, host_rows));
+    entries.rows = host_rows.to(device());
+    entries.map_version = map_version_;
+  }
+}
+
+void Table::admit(std::span<Entries* const> features) {
+  std::vector<at::Tensor> host_rows;
+  std::vector<IdMap::Entries> on_host;
+  int64_t most_rows = rows();
+  for (Entries* entries : features) {
+    find_rows(*entries);
+    const IdMap::Entries& host =
+        on_host.emplace_back(host_entries(*entries, host_rows.emplace_back(entries->rows.cpu())));
+    most_rows += std::count(host.rows, host.rows + host.ids.size(), kUnknownRow);
+  }
+  reserve(most_rows);  // Before the map changes, in case memory runs out.
+  const std::vector<int64_t> admitted = map_->admit(on_host, step_count() + 1);
+  if (admitted.empty()) {
+    return;
+  }
+  ++map_version_;
+  for (size_t i = 0; i < features.size(); ++i) {
+    features[i]->rows = host_rows[i].to(device());
+  }
+  std::vector<int64_t> ids(admitted.size());
+  std::ranges::transform(admitted, ids.begin(), [&](int64_t row) { return map_->ids()[row]; });
+  const at::Tensor rows = at::tensor(admitted, at::kLong).to(device());
+  const at::Tensor values =
+      initial_rows(config_, seed_.item<int64_t>(), at::tensor(ids, at::kLong));
+  weights().index_copy_(0, rows, values.to(weights().options()));
+  for (const Array& slot : std::span(arrays_).subspan(1)) {
+    slot.values.index_fill_(0, rows, slot.initial_value);
+  }
+}
+
+void Table::reserve(int64_t count) {
+  const int64_t capacity = config_.dynamic->capacity.value_or(INT64_MAX);
+  for (Array& array : arrays_) {
+    if (const int64_t allocated = array.values.size(0); allocated < std::min(count, capacity)) {
+      const int64_t wanted = std::min(std::max(count, allocated + allocated / 2), capacity);
+      const at::Tensor grown =
+          empty_output(with_rows(array.values.sizes(), wanted), array.values.options());
+      grown.narrow(0, 0, rows()).copy_(array.values.narrow(0, 0, rows()));
+      array.values = grown;
+    }
+  }
+}
+
+Table::State Table::state() const {
+  State state{{"step", step_.detach()}, {"seed", seed_.detach()}};
+  for (const Array& array : arrays_) {
+    state[array.name] = array.values.narrow(0, 0, rows()).detach();
+  }
+  if (map_) {
+    const IdMap::Snapshot snapshot = map_->snapshot();
+    state["ids"] = at::tensor(snapshot.ids, at::kLong);
+    state["last_used"] = at::tensor(snapshot.last_used, at::kLong);
+    state["sighted_ids"] = at::tensor(snapshot.sighted_ids, at::kLong);
+    state["sightings"] = at::tensor(snapshot.sightings, at::kLong);
+  }
+  return state;
+}
+
+std::function<void()> Table::prepare_load(const State& state, bool assign) {
+  const auto expect = [&](const std::string& name, at::IntArrayRef sizes, bool is_floating) {
+    const at::Tensor& tensor = state.at(name);
+    TORCH_CHECK(tensor.sizes() == sizes && tensor.layout() == at::kStrided && !tensor.is_meta() &&
+                    (is_floating ? tensor.is_floating_point() : tensor.scalar_type() == at::kLong),
+                config_.name, ".", name, " must be ", is_floating ? "floating" : "int64",
+                " with shape ", sizes, ", but is ", tensor.dtype(), " with shape ", tensor.sizes());
+    return tensor;
+  };
+  expect("seed", {}, false);
+  const auto step = expect("step", {}, false).item<int64_t>();
+  TORCH_CHECK(step >= 0 && step < INT64_MAX / 2, config_.name, ".step is not a count: ", step);
+  std::optional<IdMap> map;
+  if (map_) {
+    const auto list = [&](const std::string& name) {
+      return to_vector(expect(name, {state.at(name).numel()}, false));
+    };
+    map.emplace(
+        config_.dynamic->admit_after, config_.dynamic->capacity,
+        IdMap::Snapshot{list("ids"), list("last_used"), list("sighted_ids"), list("sightings")});
+  }
+  const int64_t count = map ? map->size() : rows();
+  for (const Array& array : arrays_) {
+    expect(array.name, with_rows(array.values.sizes(), count), true);
+  }
+
+  return [this, state, assign, count, map = std::move(map)]() mutable {
+    if (map && !assign) {
+      reserve(count);
+    }
+    for (Array& array : arrays_) {
+      const at::Tensor source = state.at(array.name).detach();
+      if (assign && !config_.allocator && count > 0) {
+        array.values = source.to(array.values.options()).contiguous();
+      } else {
+        array.values.narrow(0, 0, count).copy_(source);
+      }
+    }
+    step_.copy_(state.at("step"));
+    seed_.copy_(state.at("seed"));
+    map_ = std::move(map);
+    ++map_version_;
+  };
+}
+
+bool Table::would_move(std::optional<at::Device> target,
+                       std::optional<at::ScalarType> dtype) const {
+  const bool converts = dtype && *dtype != config_.dtype;
+  if (converts) {
+    check_dtype(config_.name, *dtype);
+    TORCH_CHECK(!config_.allocator, "table \"", config_.name, "\" is mapped as ", config_.dtype,
+                " and cannot become ", *dtype);
+  }
+  return converts || (target && !config_.on_host && *target != device());
+}
+
+void Table::to(std::optional<at::Device> target, std::optional<at::ScalarType> dtype) {
+  const at::Device destination = config_.on_host ? device() : target.value_or(device());
+  const at::ScalarType stored = dtype.value_or(config_.dtype);
+  // Nothing is replaced until all is allocated, so that running out of memory leaves a whole table.
+  std::vector<Array> moved = arrays_;
+  for (Array& array : moved) {
+    const at::ScalarType type = array.name == "weight" ? stored : at::toOpMathType(stored);
+    array.values = array.values.to(destination, type);
+  }
+  step_ = step_.to(destination);
+  learning_rate_ = learning_rate_.to(destination);
+  arrays_ = std::move(moved);
+  config_.dtype = stored;
+}
+
+}  // namespace sparseloom

@@ -1,0 +1,95 @@
+// Kernels that sum the gradients of each row of a table, in the order in which they were collected.
+#pragma once
+
+#include <sparseloom/embedding/lookup_kernel.h>
+#include <sparseloom/embedding/optim.h>
+
+#include <memory>
+
+namespace sparseloom {
+
+/// One feature of one backward pass. An entry gives its row its weight times its bag's gradient.
+struct GradientSource {
+  BagsView bags;
+  const void* values;  // [bags, dim] of the math type
+};
+
+/// The entries that share a row, as the CPU finds them.
+struct Groups {
+  struct Use {
+    int32_t source;
+    int32_t bag;
+    int32_t entry;
+  };
+
+  int64_t count = 0;
+  std::unique_ptr<int64_t[]> rows;    // [count], in order of first use
+  std::unique_ptr<int32_t[]> starts;  // [count + 1], into `uses`; null until they are found
+  std::unique_ptr<Use[]> uses;        // each row's in their original order
+};
+
+/// For the CPU only, on the calling thread. Reads only the sources' rows and offsets.
+struct GroupArgs {
+  std::span<const GradientSource> sources;
+  Groups* groups;
+};
+
+struct TableGradient {
+  std::span<const GradientSource> sources;  // in host memory
+  int64_t table_rows;
+  int64_t dim;
+  const Groups* groups;  // of these sources, if a CPU has made them ahead; else null
+
+  int64_t entries() const {
+    int64_t total = 0;
+    for (const GradientSource& source : sources) {
+      total += source.bags.entries;
+    }
+    return total;
+  }
+};
+
+struct TableView {
+  Dtype dtype;
+  void* weights;                  // [table_rows, dim]
+  void* slots[optim::kMaxSlots];  // the same shape or [table_rows], of the math type
+  const double* learning_rate;
+  int64_t* step;
+  uint64_t seed;
+};
+
+struct UpdateJob {
+  TableGradient gradient;
+  TableView table;
+  const optim::Optimizer* optimizer;  // in host memory
+};
+
+/// Advances each table's step, and runs its optimizer once on every row that has an entry.
+struct UpdateArgs {
+  std::span<const UpdateJob> jobs;  // in host memory
+  int threads;
+};
+
+/// Writes the sums out instead. On CUDA, the outputs past `count` are zeroed.
+struct RowSumsArgs {
+  TableGradient gradient;
+  Dtype dtype;       // Float32 or Float64
+  int64_t capacity;  // the smaller of the entries and the table's rows
+  int64_t* rows;     // [capacity]
+  void* sums;        // [capacity, dim]
+  int64_t* count;
+};
+
+/// Reports a fault unless one number is finite. On CUDA, that blocks the update behind it.
+struct CheckFiniteArgs {
+  Dtype dtype;  // Float32 or Float64
+  const void* value;
+  Fault* fault;
+
+  SPARSELOOM_HOST_DEVICE bool holds() const {
+    return dtype == Dtype::Float64 ? std::isfinite(*static_cast<const double*>(value))
+                                   : std::isfinite(*static_cast<const float*>(value));
+  }
+};
+
+}  // namespace sparseloom
