@@ -1,8 +1,16 @@
 """Differentiable sparse ops and TPU-style embeddings for PyTorch."""
 
-from sparseloom import _pytree, _shape_inference  # noqa: F401
+from sparseloom import _pytree, _shape_inference, optim  # noqa: F401
+from sparseloom._bags import Bags
 from sparseloom._check import check
 from sparseloom._csr import CSR
+from sparseloom._embedding import (
+    Embedding,
+    QuantizedTable,
+    clip_grad_norm_,
+    take_gradients,
+    tpu_embedding_activations,
+)
 from sparseloom._functional import (
     add,
     attention,
@@ -18,23 +26,34 @@ from sparseloom._functional import (
     sum,
 )
 from sparseloom._pattern import Pattern
+from sparseloom._table_config import FeatureConfig, Initializer, TableConfig
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CSR",
+    "Bags",
+    "Embedding",
+    "FeatureConfig",
+    "Initializer",
     "Pattern",
+    "QuantizedTable",
+    "TableConfig",
     "add",
     "attention",
     "check",
+    "clip_grad_norm_",
     "edge_scores",
     "log_softmax",
     "matmul",
     "maximum",
     "minimum",
     "mul",
+    "optim",
     "sampled_matmul",
     "segment_softmax",
     "softmax",
     "sum",
+    "take_gradients",
+    "tpu_embedding_activations",
 ]

@@ -1,0 +1,122 @@
+"""The inputs of an embedding lookup."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparseloom._library import ops
+from sparseloom._pattern import Pattern
+
+
+@dataclass(frozen=True, eq=False)
+class Bags:
+    """Bags of ids of any length. Bag ``i`` is ``ids[offsets[i]:offsets[i + 1]]``.
+
+    ``weights`` has one number for each id and may require a gradient. ``shape`` arranges the bags
+    in the result, which is ``[*shape, dim]``; by default it is ``[batch, dim]``.
+    """
+
+    ids: Tensor
+    offsets: Tensor
+    weights: Tensor | None = None
+    shape: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("ids", "offsets", "weights"):
+            value = getattr(self, name)
+            if not isinstance(value, Tensor) and (name != "weights" or value is not None):
+                raise TypeError(f"Bags: {name} must be a tensor, but is {type(value).__name__}")
+
+    @staticmethod
+    def from_lists(
+        ids: Sequence[Sequence[int]],
+        weights: Sequence[Sequence[float]] | None = None,
+        device: torch.device | str | None = None,
+    ) -> "Bags":
+        """From one list of ids, and maybe one of weights, for each bag."""
+        lists = [list(bag) for bag in ids], [list(bag) for bag in weights or ()]
+        bags = Bags(*ops._bags_from_lists(*lists)[:3])
+        return bags if device is None else bags.to(device)
+
+    @staticmethod
+    def from_sparse(sparse: Tensor) -> "Bags":
+        """One bag for each row of a ``torch.sparse`` tensor.
+
+        Integer values are the ids, as in TensorFlow. Floating values are weights, and their columns
+        are the ids.
+        """
+        return Bags(*ops._bags_from_sparse(sparse))
+
+    @staticmethod
+    def from_nested(ids: Tensor, weights: Tensor | None = None) -> "Bags":
+        """From a nested tensor of shape ``[batch, ragged]``, in either layout."""
+        if ids.dim() != 2:
+            raise ValueError(f"Bags: nested ids must have two dimensions, but have {ids.dim()}")
+        values, offsets = _unnest(ids)
+        return Bags(values, offsets, None if weights is None else _unnest(weights)[0])
+
+    @property
+    def lengths(self) -> Tensor:
+        lengths = self.offsets.diff()
+        return lengths if self.shape is None else lengths.view(*self.shape)
+
+    def __len__(self) -> int:
+        return self.offsets.numel() - 1
+
+    def pattern(self) -> Pattern:
+        """The ``batch x len(ids)`` matrix that says which unpooled rows belong to which bag."""
+        count = self.ids.numel()
+        columns = torch.arange(count, dtype=self.offsets.dtype, device=self.offsets.device)
+        return Pattern(self.offsets, columns, (len(self), count))
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Bags":
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "Bags":
+        return self._map(Tensor.pin_memory)
+
+    def _map(self, function: Any) -> "Bags":
+        weights = None if self.weights is None else function(self.weights)
+        return replace(
+            self, ids=function(self.ids), offsets=function(self.offsets), weights=weights
+        )
+
+
+def _unnest(nested: Any) -> tuple[Tensor, Tensor]:
+    if nested.layout == torch.jagged and nested.lengths() is None:
+        return nested.values(), nested.offsets()
+    rows = nested.unbind()
+    offsets = torch.tensor([0, *map(len, rows)], device=nested.device).cumsum(0)
+    return torch.cat(rows), offsets
+
+
+def to_engine_inputs(features: Any) -> tuple[dict[str, Any], ...]:
+    """Ids, offsets, weights and shapes, each by the names of the features that have them."""
+    if not hasattr(features, "items"):
+        raise TypeError(
+            f"Embedding: features must map names to ids, but is {type(features).__name__}"
+        )
+    ids, offsets, weights, shapes = {}, {}, {}, {}
+    for name, value in features.items():
+        if isinstance(value, Tensor):
+            if value.is_nested:
+                value = Bags.from_nested(value)
+            elif value.layout is not torch.strided:
+                value = Bags.from_sparse(value)
+            else:
+                ids[name] = value
+                continue
+        if not isinstance(value, Bags):
+            raise TypeError(
+                f'Embedding: feature "{name}" must be a tensor or Bags, '
+                f"but is {type(value).__name__}"
+            )
+        ids[name], offsets[name] = value.ids, value.offsets
+        if value.weights is not None:
+            weights[name] = value.weights
+        if value.shape is not None:
+            shapes[name] = list(value.shape)
+    return ids, offsets, weights, shapes
