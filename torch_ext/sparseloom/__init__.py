@@ -26,6 +26,7 @@ from sparseloom._functional import (
     sum,
 )
 from sparseloom._pattern import Pattern
+from sparseloom._run import Run, load
 from sparseloom._table_config import FeatureConfig, Initializer, TableConfig
 
 __version__ = "0.1.0"
@@ -38,12 +39,14 @@ __all__ = [
     "Initializer",
     "Pattern",
     "QuantizedTable",
+    "Run",
     "TableConfig",
     "add",
     "attention",
     "check",
     "clip_grad_norm_",
     "edge_scores",
+    "load",
     "log_softmax",
     "matmul",
     "maximum",

@@ -107,6 +107,13 @@ void resolve_paths(Json& config, const fs::path& base) {
       make_absolute(config[pointer], base);
     }
   }
+  if (config.contains("tables")) {
+    for (Json& table : config["tables"]) {
+      if (table.contains("pretrained")) {
+        make_absolute(table["pretrained"], base);
+      }
+    }
+  }
 }
 
 /// The element of a list that `part` names, by its position or by its "name".

@@ -4,7 +4,7 @@ file(GLOB arrow_libraries CONFIGURE_DEPENDS "${ARROW_DIR}/libarrow.so.*00" "${AR
 if(NOT arrow_libraries)
   message(FATAL_ERROR "pyarrow is not installed for ${Python_EXECUTABLE}; run `make build`.")
 endif()
-add_library(arrow::arrow INTERFACE IMPORTED)
+add_library(arrow::arrow INTERFACE IMPORTED GLOBAL)
 target_include_directories(arrow::arrow INTERFACE "${ARROW_DIR}/include")
 target_link_libraries(arrow::arrow INTERFACE ${arrow_libraries})
 

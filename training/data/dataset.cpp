@@ -107,7 +107,8 @@ std::string Encoder::id(int64_t table, int64_t row) const {
 std::unique_ptr<BatchStream> Encoder::read(const std::string& path,
                                            const ReadOptions& options) const {
   const auto parser = std::make_shared<RowParser>(
-      *encoding_, std::vector{path}, ParseOptions{options.labels, options.copy_columns});
+      *encoding_, std::vector{path},
+      ParseOptions{options.labels, options.copy_columns, nullptr, options.optional_features});
   const auto windows = [encoding = encoding_, parser](Window& window) {
     std::optional<Rows> rows = parser->next();
     if (rows) {

@@ -17,7 +17,8 @@ struct Encoding;
 struct ReadOptions {
   int64_t batch_size = 4096;
   bool labels = true;  ///< false: the label column is not read and need not exist
-  std::vector<std::string> copy_columns;  ///< input columns to hand on as text
+  std::vector<std::string> copy_columns;       ///< input columns to hand on as text
+  std::vector<std::string> optional_features;  ///< their columns may be absent, and are then empty
   bool pin_memory = false;
   std::string edges;  ///< read_graph only: an edge file to use in place of the training edges
 };

@@ -42,10 +42,11 @@ std::vector<ColumnRequest> RowParser::requests() const {
   };
   const bool learning = options_.sightings != nullptr;
   for (const FeatureSpec& feature : spec_.features) {
+    const bool needed = std::ranges::count(options_.optional_features, feature.info.name) == 0;
     for (const std::string& column : feature.columns) {
-      ask(column, feature.path, learning || feature.type != FeatureType::kHistory);
+      ask(column, feature.path, needed && (learning || feature.type != FeatureType::kHistory));
     }
-    ask(feature.weights_column, feature.path + ".weights");
+    ask(feature.weights_column, feature.path + ".weights", needed);
     ask(feature.user_column, feature.path + ".user");
   }
   ask(spec_.label.column, "data.label", options_.labels);
@@ -73,6 +74,11 @@ std::optional<Rows> RowParser::next() {
     }
     if (block->size() == 0) {
       continue;
+    }
+    if (!options_.optional_features.empty()) {
+      for (TextColumn& column : block->columns) {
+        column.cells.resize(block->size());
+      }
     }
     Rows rows{.size = std::ssize(block->lines), .lines = block->lines, .source = block->source};
     for (const FeatureSpec& feature : spec_.features) {

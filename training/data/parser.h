@@ -17,6 +17,7 @@ struct ParseOptions {
   std::vector<std::string> copy_columns;
   /// While learning, ids and classes get their numbers from here, and not from the encoding.
   Sightings* sightings = nullptr;
+  std::vector<std::string> optional_features;
 };
 
 /// Files are read and split into cells on another thread. The rows still need Encoding::encode.

@@ -1,0 +1,98 @@
+"""A trained run, served by the same C++ code as the executable."""
+
+import ctypes
+import json
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from sparseloom._training import checked, library
+
+Path = str | os.PathLike[str]
+
+
+class Run:
+    """The best model of a run folder; see :func:`load`.
+
+    ``data`` is a file, folder or glob, a pandas DataFrame, a pyarrow Table, a dict of columns or a
+    list of dicts. A mistake in it raises ValueError. Results are on the CPU.
+    """
+
+    def __init__(self, folder: Path, device: str | torch.device = "auto") -> None:
+        self._handle = ctypes.c_void_p()
+        self._lock = threading.Lock()
+        # Building the model draws initial values, which must not move the caller's generator.
+        with torch.random.fork_rng(devices=[]):
+            checked(
+                library().sparseloom_open(
+                    os.fsencode(folder), str(device).encode(), ctypes.byref(self._handle)
+                )
+            )
+        weakref.finalize(self, library().sparseloom_close, self._handle)
+
+    def predict(self, data: Any, edges: Path = "") -> torch.Tensor | list[str]:
+        """A number or a probability for each row, or a list of class labels."""
+        with self._files(data) as (source, output):
+            checked(library().sparseloom_predict(self._handle, source, os.fsencode(edges), output))
+            column = _read(output)["prediction"]
+        return column.to_pylist() if column.type == "string" else _tensor(column.combine_chunks())
+
+    def evaluate(self, data: Any, edges: Path = "") -> dict[str, float | None]:
+        """The metrics on labelled rows."""
+        with self._files(data) as (source, _):
+            status = library().sparseloom_evaluate(self._handle, source, os.fsencode(edges))
+            return json.loads(checked(status))
+
+    def recommend(self, data: Any, k: int = 10) -> dict[str, list[Any]]:
+        """A two-tower model's best items for each row, as the columns row, rank, item and score."""
+        if not 0 < k < 2**31:
+            raise ValueError(f"k must be a positive 32-bit integer, but is {k}")
+        with self._files(data) as (source, output):
+            checked(library().sparseloom_recommend(self._handle, source, k, output))
+            return _read(output).to_pydict()
+
+    def table(self, name: str) -> tuple[list[str], torch.Tensor]:
+        """A table's ids, and a copy of their vectors as ``[len(ids), dim]``."""
+        with self._files("") as (_, output):
+            checked(library().sparseloom_export(self._handle, name.encode(), output))
+            table = _read(output)
+        vectors = _tensor(table["vector"].combine_chunks().flatten())
+        return table["id"].to_pylist(), vectors.view(table.num_rows, -1)
+
+    @contextmanager
+    def _files(self, data: Any) -> Iterator[tuple[bytes, bytes]]:
+        """The names of a file that holds ``data`` and of one for a result, for one call."""
+        with self._lock, tempfile.TemporaryDirectory(prefix="sparseloom-") as folder:
+            if not isinstance(data, str | os.PathLike):
+                import pyarrow as pa
+                import pyarrow.parquet as pq
+
+                table = pa.Table.from_pylist(data) if isinstance(data, list) else pa.table(data)
+                data = os.path.join(folder, "data.parquet")
+                pq.write_table(table, data)
+            yield os.fsencode(data), os.fsencode(os.path.join(folder, "result.parquet"))
+
+
+def load(folder: Path, device: str | torch.device = "auto") -> Run:
+    """Opens a folder that ``sparseloom train`` wrote.
+
+    >>> sl.load("runs/model").predict({"user_id": [7], "movie_id": [42]})  # doctest: +SKIP
+    """
+    return Run(folder, device)
+
+
+def _read(file: bytes) -> Any:
+    import pyarrow.parquet as pq
+
+    with pq.ParquetFile(os.fsdecode(file)) as parquet:
+        return parquet.read()
+
+
+def _tensor(array: Any) -> torch.Tensor:
+    return torch.from_dlpack(array).clone() if len(array) else torch.empty(0)

@@ -1,0 +1,42 @@
+"""The C interface of libsparseloom_training (training/cli/entry.h), loaded on first use."""
+
+import ctypes
+import functools
+from ctypes import POINTER, c_char_p, c_int, c_void_p
+
+from sparseloom._library import LIBRARY_DIR
+
+_SIGNATURES = {
+    "main": (c_int, [c_int, POINTER(c_char_p)]),
+    "message": (c_char_p, []),
+    "open": (c_int, [c_char_p, c_char_p, POINTER(c_void_p)]),
+    "close": (None, [c_void_p]),
+    "evaluate": (c_int, [c_void_p, c_char_p, c_char_p]),
+    "predict": (c_int, [c_void_p, c_char_p, c_char_p, c_char_p]),
+    "recommend": (c_int, [c_void_p, c_char_p, c_int, c_char_p]),
+    "export": (c_int, [c_void_p, c_char_p, c_char_p]),
+}
+_USER_ERROR = 2
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    try:
+        loaded = ctypes.CDLL(str(LIBRARY_DIR / "libsparseloom_training.so"))
+    except OSError as error:
+        raise ImportError(
+            f"cannot load sparseloom's trainer ({error}): rebuild sparseloom with the installed "
+            "pyarrow, by `make build` or `pip install --no-build-isolation .`."
+        ) from error
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(loaded, f"sparseloom_{name}")
+        function.restype, function.argtypes = result, arguments
+    return loaded
+
+
+def checked(status: int) -> str:
+    """The message of the call that returned ``status``, which is raised if the call failed."""
+    message: str = library().sparseloom_message().decode(errors="replace")
+    if status != 0:
+        raise (ValueError if status == _USER_ERROR else RuntimeError)(message)
+    return message

@@ -1,0 +1,23 @@
+// The library's C interface, which the executable and Python share. Each function returns an exit
+// status: 0 for success, 2 for a mistake in the config, flags or data, and 1 for anything else.
+#pragma once
+
+extern "C" {
+
+/// The whole command line. Prints its own errors.
+int sparseloom_main(int argc, char** argv);
+
+/// The error or the result of this thread's latest call to a function below.
+const char* sparseloom_message();
+
+struct sparseloom_run;
+
+int sparseloom_open(const char* folder, const char* device, sparseloom_run** run);
+void sparseloom_close(sparseloom_run* run);
+/// `edges` may be empty. The message is the metrics as JSON.
+int sparseloom_evaluate(sparseloom_run* run, const char* data, const char* edges);
+int sparseloom_predict(sparseloom_run* run, const char* data, const char* edges,
+                       const char* output);
+int sparseloom_recommend(sparseloom_run* run, const char* data, int k, const char* output);
+int sparseloom_export(sparseloom_run* run, const char* table, const char* output);
+}

@@ -1,0 +1,34 @@
+// What several layers share.
+#pragma once
+
+#include "training/model/layer.h"
+
+namespace sparseloom::training {
+
+/// `x W^T + b` on the last dimension.
+class Linear {
+ public:
+  Linear(LayerBuilder& layer, const std::string& name, int64_t inputs, int64_t outputs,
+         bool has_bias = true);
+  at::Tensor operator()(const at::Tensor& x) const;
+
+ private:
+  Parameter weight_;
+  Parameter bias_;
+};
+
+using Activation = std::function<at::Tensor(const at::Tensor&)>;
+Activation read_activation(const Node& name, const std::string& fallback);
+
+/// A probability below 1; 0 if absent.
+double read_dropout(const Node& rate);
+at::Tensor apply_dropout(const at::Tensor& x, double rate, bool training);
+
+/// The dense inputs, which have one width, as `[rows, fields, width]`. A sequence is many fields.
+at::Tensor stack_fields(const Values& inputs);
+void takes_fields(const LayerBuilder& layer);
+
+/// The matrix with values of the dtype of `other`, from which autocast may have parted them.
+CSR cast_like(const CSR& matrix, const at::Tensor& other);
+
+}  // namespace sparseloom::training

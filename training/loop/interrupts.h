@@ -1,0 +1,27 @@
+#pragma once
+
+#include <csignal>
+#include <stdexcept>
+
+namespace sparseloom::training {
+
+struct Interrupted : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// While it lives, Ctrl-C and SIGTERM are only noted, so that training can save and stop.
+class InterruptGuard {
+ public:
+  InterruptGuard();
+  InterruptGuard(const InterruptGuard&) = delete;
+  InterruptGuard& operator=(const InterruptGuard&) = delete;
+  ~InterruptGuard();
+
+  static bool was_interrupted();
+
+ private:
+  struct sigaction former_sigint_{};
+  struct sigaction former_sigterm_{};
+};
+
+}  // namespace sparseloom::training

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "training/loop/checkpoints.h"
+#include "training/loop/objective.h"
+#include "training/loop/settings.h"
+#include "training/report/history.h"
+#include "training/report/progress.h"
+
+namespace sparseloom::training {
+
+/// A model in training: its steps, epochs, early stopping and checkpoints.
+class Loop {
+ public:
+  /// Builds the model, which checks the rest of the config. Writes nothing.
+  Loop(const Node& config, const Encoder& encoder, const Splits& splits, RunFolder folder,
+       at::Device device);
+
+  /// Takes the state of the folder's checkpoint.
+  void restore();
+  /// Trains to the end, leaving the best epoch's weights in the folder. Returns all epochs'
+  /// records.
+  std::vector<Node> run();
+
+ private:
+  bool is_done() const;
+  /// Stops early at the limit of steps.
+  void train_epoch();
+  std::optional<Prepared> prepare_next(const ExampleStream& stream, int64_t step);
+  void train_step(const Prepared& prepared);
+  void after_step();
+  /// Validates, records the epoch, and keeps the weights if they are the best so far.
+  void close_epoch(History& history, double seconds, int64_t rows);
+  /// Brings the epoch's loss to the host, which on a GPU is a wait.
+  double mean_loss();
+  void checkpoint();
+  [[noreturn]] void fail_as_diverged(const std::string& symptom) const;
+
+  Settings settings_;
+  const Splits& splits_;
+  RunFolder folder_;
+  at::Device device_;
+  Model model_;
+  std::unique_ptr<Objective> objective_;
+  std::string monitored_;
+  double learning_rate_;
+  int64_t batches_per_epoch_;
+
+  Position position_;
+  at::Tensor loss_sum_;
+  Progress progress_;
+  Stopwatch since_checkpoint_;
+  double last_checkpoint_seconds_ = 0;
+};
+
+/// The metric that decides which epoch is best.
+std::string monitored_metric(const Node& config, const Objective& objective);
+
+}  // namespace sparseloom::training

@@ -1,0 +1,203 @@
+#include "training/loop/objective.h"
+
+#include "training/loop/binary_scores.h"
+#include "training/loop/retrieval.h"
+#include "training/model/optimizer.h"
+
+namespace sparseloom::training {
+namespace {
+
+/// Calls `visit(outputs, labels)` on the scored part of each batch, and returns the number of rows.
+template <typename Visit>
+double for_each_scored(Model& model, const ExampleStream& stream, Visit visit) {
+  int64_t rows = 0;
+  while (const std::optional<Examples> examples = stream()) {
+    const at::Tensor outputs = examples->scored(model.infer(*examples).value);
+    if (!outputs.isfinite().all().item<bool>()) {
+      throw std::runtime_error("the model's output is NaN or infinite; lower the learning rate");
+    }
+    visit(outputs, examples->scored(examples->batch.labels));
+    rows += examples->scored_count();
+  }
+  if (rows == 0) {
+    throw UserError("there are no labelled rows to evaluate");
+  }
+  return rows;
+}
+
+double total_of(const at::Tensor& values) { return values.sum(at::kDouble).item<double>(); }
+
+/// The model works in standard deviations from the labels' mean, so their unit does not matter.
+class SquaredError : public Objective {
+ public:
+  explicit SquaredError(const Schema& schema)
+      : mean_(schema.label_mean), unit_(schema.label_stddev > 0 ? schema.label_stddev : 1) {}
+
+  at::Tensor loss(const Output& output, const Examples& examples) const override {
+    const at::Tensor targets = (examples.scored(examples.batch.labels) - mean_) / unit_;
+    return weighted_mean(
+        at::mse_loss(examples.scored(output.value).flatten(), targets, at::Reduction::None),
+        examples.scored(examples.batch.weights));
+  }
+
+  std::vector<std::string> metric_names() const override { return {"rmse", "mae"}; }
+
+  Evaluation evaluate(Model& model, const ExampleStream& stream) const override {
+    double squared = 0;
+    double absolute = 0;
+    const double rows =
+        for_each_scored(model, stream, [&](const at::Tensor& outputs, const at::Tensor& labels) {
+          const at::Tensor errors = in_label_units(outputs).to(at::kDouble) - labels;
+          squared += total_of(errors.square());
+          absolute += total_of(errors.abs());
+        });
+    return {.metrics = {{"rmse", std::sqrt(squared / rows)}, {"mae", absolute / rows}}};
+  }
+
+  Cells predictions(const Output& output) const override {
+    return to_vector<float>(in_label_units(output.value));
+  }
+
+ private:
+  at::Tensor in_label_units(const at::Tensor& outputs) const {
+    return outputs.flatten() * unit_ + mean_;
+  }
+
+  double mean_;
+  double unit_;
+};
+
+/// The model's output is added to the log-odds of the training rows.
+class BinaryCrossEntropy : public Objective {
+ public:
+  explicit BinaryCrossEntropy(const Schema& schema) {
+    const double share = std::clamp(schema.label_mean, 1e-6, 1 - 1e-6);
+    prior_ = std::log(share / (1 - share));
+  }
+
+  at::Tensor loss(const Output& output, const Examples& examples) const override {
+    return weighted_mean(
+        losses(logits(examples.scored(output.value)), examples.scored(examples.batch.labels)),
+        examples.scored(examples.batch.weights));
+  }
+
+  std::vector<std::string> metric_names() const override { return {"log_loss", "auc", "accuracy"}; }
+
+  Evaluation evaluate(Model& model, const ExampleStream& stream) const override {
+    BinaryScores scores;
+    double loss = 0;
+    double correct = 0;
+    const double rows =
+        for_each_scored(model, stream, [&](const at::Tensor& outputs, const at::Tensor& labels) {
+          const at::Tensor batch_logits = logits(outputs);
+          loss += total_of(losses(batch_logits, labels));
+          const std::vector<float> said = to_vector<float>(batch_logits);
+          const std::vector<float> truth = to_vector<float>(labels);
+          for (size_t i = 0; i < said.size(); ++i) {
+            scores.add(said[i], truth[i] > 0.5F);
+            correct += (said[i] > 0) == (truth[i] > 0.5F);
+          }
+        });
+    BinaryScores::Summary summary = scores.summarise();
+    if (!summary.auc) {
+      note("AUC is null, because the rows are all of one class");
+    }
+    return {
+        .metrics = {{"auc", summary.auc}, {"log_loss", loss / rows}, {"accuracy", correct / rows}},
+        .roc = std::move(summary.roc),
+        .calibration = std::move(summary.calibration)};
+  }
+
+  Cells predictions(const Output& output) const override {
+    return to_vector<float>(logits(output.value).sigmoid());
+  }
+
+ private:
+  at::Tensor logits(const at::Tensor& outputs) const { return outputs.flatten() + prior_; }
+
+  static at::Tensor losses(const at::Tensor& logits, const at::Tensor& labels) {
+    return at::binary_cross_entropy_with_logits(logits, labels, {}, {}, at::Reduction::None);
+  }
+
+  double prior_;
+};
+
+class CrossEntropy : public Objective {
+ public:
+  explicit CrossEntropy(const Schema& schema) : classes_(schema.classes) {}
+
+  at::Tensor loss(const Output& output, const Examples& examples) const override {
+    return weighted_mean(
+        losses(examples.scored(output.value), examples.scored(examples.batch.labels)),
+        examples.scored(examples.batch.weights));
+  }
+
+  std::vector<std::string> metric_names() const override { return {"log_loss", "accuracy"}; }
+
+  Evaluation evaluate(Model& model, const ExampleStream& stream) const override {
+    double loss = 0;
+    double correct = 0;
+    const double rows =
+        for_each_scored(model, stream, [&](const at::Tensor& outputs, const at::Tensor& labels) {
+          loss += total_of(losses(outputs, labels));
+          correct += total_of(outputs.flatten(1).argmax(1) == labels);
+        });
+    return {.metrics = {{"accuracy", correct / rows}, {"log_loss", loss / rows}}};
+  }
+
+  Cells predictions(const Output& output) const override {
+    std::vector<std::string> labels;
+    for (const int64_t chosen : to_vector<int64_t>(output.value.flatten(1).argmax(1))) {
+      labels.push_back(classes_[chosen]);
+    }
+    return labels;
+  }
+
+ private:
+  static at::Tensor losses(const at::Tensor& outputs, const at::Tensor& labels) {
+    return at::cross_entropy_loss(outputs.flatten(1), labels, {}, at::Reduction::None);
+  }
+
+  std::vector<std::string> classes_;
+};
+
+}  // namespace
+
+at::Tensor weighted_mean(const at::Tensor& values, const at::Tensor& weights) {
+  return weights.defined() ? (values * weights).sum() / weights.sum().clamp_min(1e-30)
+                           : values.mean();
+}
+
+Task task_of(const Node& config) {
+  const std::string loss = type_of(config["loss"])
+                               .choice({"binary_cross_entropy", "mean_squared_error",
+                                        "cross_entropy", "in_batch_softmax"});
+  return loss == "binary_cross_entropy" ? Task::kBinary
+         : loss == "mean_squared_error" ? Task::kRegression
+         : loss == "cross_entropy"      ? Task::kMulticlass
+                                        : Task::kUnlabeled;
+}
+
+std::unique_ptr<Objective> make_objective(const Node& config, const Schema& schema, Model& model) {
+  const Task task = task_of(config);
+  if (task == Task::kUnlabeled) {
+    return std::make_unique<Retrieval>(config, schema, model);
+  }
+  options_of(config["loss"]).allow_keys({"type"});
+  const int64_t needed = task == Task::kMulticlass ? std::ssize(schema.classes) : 1;
+  if (model.placeholder_output().value[0].numel() != needed) {
+    config["model"].elements().back().fail(
+        type_of(config["loss"]).text(), " needs the last layer to give [rows, ", needed,
+        "], but it gives ", model.parts().back().shape,
+        task == Task::kMulticlass ? "; \"classes\" may stand for a number of units" : "");
+  }
+  if (task == Task::kMulticlass) {
+    return std::make_unique<CrossEntropy>(schema);
+  }
+  if (task == Task::kBinary) {
+    return std::make_unique<BinaryCrossEntropy>(schema);
+  }
+  return std::make_unique<SquaredError>(schema);
+}
+
+}  // namespace sparseloom::training

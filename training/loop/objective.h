@@ -1,0 +1,41 @@
+// A loss, with the metrics and the predictions that go with it.
+#pragma once
+
+#include "training/model/model.h"
+#include "training/report/evaluation.h"
+#include "training/run/table_writer.h"
+
+namespace sparseloom::training {
+
+class Objective {
+ public:
+  virtual ~Objective() = default;
+
+  /// The mean over the scored examples, by their weights.
+  virtual at::Tensor loss(const Output& output, const Examples& examples) const = 0;
+  /// Recomputes whatever follows from the model and the training rows together.
+  virtual void refresh(Model& /*model*/, const Splits& /*splits*/) {}
+
+  /// The first is what early stopping watches by default.
+  virtual std::vector<std::string> metric_names() const = 0;
+  virtual Evaluation evaluate(Model& model, const ExampleStream& stream) const = 0;
+
+  /// One cell for each example.
+  virtual Cells predictions(const Output& output) const = 0;
+};
+
+Task task_of(const Node& config);
+
+/// Checks that the model's output suits the config's loss.
+std::unique_ptr<Objective> make_objective(const Node& config, const Schema& schema, Model& model);
+
+at::Tensor weighted_mean(const at::Tensor& values, const at::Tensor& weights);
+
+/// The elements of a tensor on any device.
+template <typename T>
+std::vector<T> to_vector(const at::Tensor& tensor) {
+  const at::Tensor host = tensor.to(at::kCPU, c10::CppTypeToScalarType<T>::value).contiguous();
+  return {host.const_data_ptr<T>(), host.const_data_ptr<T>() + host.numel()};
+}
+
+}  // namespace sparseloom::training

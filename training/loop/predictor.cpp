@@ -1,0 +1,196 @@
+#include "training/loop/predictor.h"
+
+#include <sparseloom/core/check.h>
+
+#include <nlohmann/json.hpp>
+
+#include "training/loop/checkpoints.h"
+#include "training/loop/retrieval.h"
+#include "training/loop/settings.h"
+
+namespace sparseloom::training {
+namespace {
+
+constexpr int64_t kExportedAtOnce = 1 << 20;
+
+/// A name for each copied column, which no other column of the output has.
+std::vector<OutputColumn> copied_columns(const Request& request, Node::Names taken) {
+  std::vector<OutputColumn> columns;
+  for (const std::string& name : request.copy_columns) {
+    if (std::ranges::find(taken, name) != taken.end()) {
+      throw UserError("--copy: the output already has a column ", quote(name));
+    }
+    taken.push_back(name);
+    columns.push_back({name, std::vector<std::string>()});
+  }
+  return columns;
+}
+
+}  // namespace
+
+Predictor Predictor::open(const RunFolder& folder, const std::string& device) {
+  const Node config(folder.read_manifest()["config"].required().json());
+  if (!std::filesystem::exists(folder.model())) {
+    throw UserError(folder.path.string(), " has no model yet; the first epoch ends with one");
+  }
+  if (!std::filesystem::exists(folder.metrics())) {
+    note(folder.path.string() + " is not finished; using its best model so far");
+  }
+  return {config, Encoder::load(folder.encoder()), folder, choose_device(device, "--device")};
+}
+
+Predictor::Predictor(const Node& config, Encoder encoder, RunFolder folder, at::Device device)
+    : encoder_(std::move(encoder)),
+      folder_(std::move(folder)),
+      device_(device),
+      model_(config, encoder_.schema(), {Purpose::kInference, device, folder_.path}),
+      objective_(make_objective(config, encoder_.schema(), model_)),
+      epoch_(load_weights(folder_, model_)) {}
+
+ExampleStream Predictor::read(const Request& request, ReadOptions options, Split split) const {
+  options.copy_columns = request.copy_columns;
+  options.edges = request.edges;
+  options.pin_memory = device_.is_cuda();
+  if (!encoder_.schema().has_graph) {
+    if (!request.edges.empty() || split != Split::kTest) {
+      throw UserError("--edges and --split apply only to a model of a graph");
+    }
+    return stream_to(device_, encoder_.read(request.data, options));
+  }
+  Graph graph = encoder_.read_graph(request.data, options);
+  const at::Tensor nodes = graph.split_nodes.at(static_cast<size_t>(split));
+  Examples examples = graph_examples(std::move(graph), device_);
+  if (options.labels) {
+    examples.nodes = nodes.to(device_);
+  }
+  return stream_of(std::move(examples));
+}
+
+void Predictor::check_output(const Request& request) const {
+  if (!std::filesystem::exists(request.output)) {
+    return;
+  }
+  const auto refuse_among = [&](const std::vector<std::filesystem::path>& files, const char* what) {
+    for (const std::filesystem::path& file : files) {
+      std::error_code absent;
+      if (std::filesystem::equivalent(file, request.output, absent)) {
+        throw UserError("--output: ", request.output, " is ", what, ", and would be overwritten");
+      }
+    }
+  };
+  refuse_among(folder_.files(), "a part of the run");
+  for (const std::string& input : {request.data, request.edges}) {
+    if (!input.empty()) {
+      refuse_among(input_files(input), "an input");
+    }
+  }
+}
+
+Evaluation Predictor::evaluate(const Request& request, Split split) {
+  Evaluation evaluation = evaluate(read(request, {}, split));
+  sparseloom::check();
+  return evaluation;
+}
+
+void Predictor::predict(const Request& request) {
+  check_output(request);
+  const ExampleStream stream = read(request, {.labels = false});
+  std::vector<OutputColumn> columns = copied_columns(request, {"prediction"});
+  columns.push_back({"prediction", objective_->predictions(model_.placeholder_output())});
+  TableWriter writer(request.output, columns);
+  while (std::optional<Examples> examples = stream()) {
+    columns.back().cells = objective_->predictions(model_.infer(*examples));
+    for (size_t i = 0; i < request.copy_columns.size(); ++i) {
+      columns[i].cells = std::move(examples->batch.copied[i]);
+    }
+    writer.write(columns);
+  }
+  sparseloom::check();
+  writer.commit();
+}
+
+void Predictor::recommend(const Request& request, int64_t k) {
+  const auto* retrieval = dynamic_cast<const Retrieval*>(objective_.get());
+  if (retrieval == nullptr) {
+    throw UserError("recommend needs a run whose loss is in_batch_softmax");
+  }
+  check_output(request);
+  const ExampleStream stream =
+      read(request, {.labels = false, .optional_features = retrieval->item_features()});
+  std::vector<OutputColumn> empty = copied_columns(request, {"row", "rank", "item", "score"});
+  empty.insert(empty.end(), {{"row", std::vector<int64_t>()},
+                             {"rank", std::vector<int64_t>()},
+                             {"item", std::vector<std::string>()},
+                             {"score", std::vector<float>()}});
+  TableWriter writer(request.output, empty);
+
+  int64_t rows_before = 0;
+  while (const std::optional<Examples> examples = stream()) {
+    const Retrieval::Ranking ranking =
+        retrieval->recommend(model_.infer(*examples), *examples, k > 0 ? k : retrieval->k());
+    const std::vector<float> scores = to_vector<float>(ranking.scores);
+    const std::vector<int64_t> items = to_vector<int64_t>(ranking.items);
+    const int64_t places = ranking.items.size(1);
+    std::vector<OutputColumn> columns = empty;
+    for (int64_t i = 0; i < std::ssize(scores); ++i) {
+      if (!std::isfinite(scores[i])) {
+        continue;
+      }
+      auto column = columns.begin();
+      for (const std::vector<std::string>& copied : examples->batch.copied) {
+        column++->append(copied[i / places]);
+      }
+      column++->append(rows_before + i / places + 1);
+      column++->append(i % places + 1);
+      column++->append(encoder_.id(retrieval->item_table(), items[i]));
+      column->append(scores[i]);
+    }
+    writer.write(columns);
+    rows_before += examples->batch.size;
+  }
+  sparseloom::check();
+  writer.commit();
+}
+
+void Predictor::export_table(const std::string& name, const std::string& output,
+                             bool as_int8) const {
+  check_output({.output = output});
+  Node::Names names;
+  for (const TableInfo& table : encoder_.schema().tables) {
+    names.push_back(table.name);
+  }
+  const int64_t table = std::ranges::find(names, name) - names.begin();
+  if (table == std::ssize(names)) {
+    throw UserError("--table: there is no table ", quote(name), suggest(name, names));
+  }
+  const Embedding& embedding = model_.inputs().embedding();
+  const at::Tensor weights = embedding->table(name);
+  const at::Tensor rows = model_.tables()[table].config->dynamic
+                              ? embedding->table_ids(name)
+                              : at::arange(weights.size(0), at::kLong);
+  const QuantizedTable quantized = as_int8 ? embedding->export_int8(name) : QuantizedTable{};
+  const int64_t dim = weights.size(1);
+
+  const auto columns_of = [&](int64_t first, int64_t last) {
+    std::vector<OutputColumn> columns = {{"id", std::vector<std::string>()}};
+    for (const int64_t row : to_vector<int64_t>(rows.slice(0, first, last))) {
+      columns[0].append(encoder_.id(table, row));
+    }
+    if (!as_int8) {
+      columns.push_back({"vector", to_vector<float>(weights.slice(0, first, last)), dim});
+      return columns;
+    }
+    columns.push_back({"codes", to_vector<int8_t>(quantized.codes.slice(0, first, last)), dim});
+    columns.push_back({"scale", to_vector<float>(quantized.scale.slice(0, first, last))});
+    columns.push_back({"offset", to_vector<float>(quantized.offset.slice(0, first, last))});
+    return columns;
+  };
+  TableWriter writer(output, columns_of(0, 0));
+  const int64_t step = kExportedAtOnce / dim;
+  for (int64_t first = 0; first < rows.size(0); first += step) {
+    writer.write(columns_of(first, std::min(first + step, rows.size(0))));
+  }
+  writer.commit();
+}
+
+}  // namespace sparseloom::training

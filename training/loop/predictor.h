@@ -1,0 +1,45 @@
+#pragma once
+
+#include "training/loop/objective.h"
+#include "training/run/run_folder.h"
+
+namespace sparseloom::training {
+
+/// Rows to run a model on.
+struct Request {
+  std::string data;   ///< a file, folder or glob
+  std::string edges;  ///< for a graph; the training edges if empty
+  std::string output;
+  std::vector<std::string> copy_columns;
+};
+
+/// A run's best model.
+class Predictor {
+ public:
+  static Predictor open(const RunFolder& folder, const std::string& device);
+  Predictor(const Node& config, Encoder encoder, RunFolder folder, at::Device device);
+
+  int64_t epoch() const { return epoch_; }
+
+  Evaluation evaluate(const ExampleStream& stream) { return objective_->evaluate(model_, stream); }
+  /// In a graph, `split` chooses the nodes.
+  Evaluation evaluate(const Request& request, Split split = Split::kTest);
+  void predict(const Request& request);
+  /// The `k` best items for each row; the loss's own `k` if 0.
+  void recommend(const Request& request, int64_t k);
+  void export_table(const std::string& name, const std::string& output, bool as_int8) const;
+
+ private:
+  ExampleStream read(const Request& request, ReadOptions options, Split split = Split::kTest) const;
+  /// Refuses an output that would replace an input or a part of the run.
+  void check_output(const Request& request) const;
+
+  Encoder encoder_;
+  RunFolder folder_;
+  at::Device device_;
+  Model model_;
+  std::unique_ptr<Objective> objective_;
+  int64_t epoch_;
+};
+
+}  // namespace sparseloom::training

@@ -1,0 +1,217 @@
+#include "training/model/model.h"
+
+#include <ATen/autocast_mode.h>
+
+#include <set>
+
+#include "training/model/optimizer.h"
+
+namespace sparseloom::training {
+namespace {
+
+constexpr size_t kMaxLayers = 1024;
+constexpr const char* kBufferPrefix = "buffers.";
+
+/// Sets torch's autocast for this thread while it lives.
+class Autocast {
+ public:
+  Autocast(at::DeviceType device, bool enabled)
+      : device_(device),
+        was_enabled_(at::autocast::is_autocast_enabled(device)),
+        former_dtype_(at::autocast::get_autocast_dtype(device)) {
+    at::autocast::set_autocast_enabled(device, enabled);
+    at::autocast::set_autocast_dtype(device, at::kBFloat16);
+  }
+  Autocast(const Autocast&) = delete;
+  Autocast& operator=(const Autocast&) = delete;
+  ~Autocast() {
+    at::autocast::set_autocast_enabled(device_, was_enabled_);
+    at::autocast::set_autocast_dtype(device_, former_dtype_);
+  }
+
+ private:
+  at::DeviceType device_;
+  bool was_enabled_;
+  at::ScalarType former_dtype_;
+};
+
+Values pick(const Values& values, const std::vector<size_t>& positions) {
+  Values picked;
+  picked.reserve(positions.size());
+  for (const size_t position : positions) {
+    picked.push_back(values[position]);
+  }
+  return picked;
+}
+
+}  // namespace
+
+Model::Model(const Node& config, const Schema& schema, const ModelOptions& options)
+    : device_type_(options.device.type()),
+      uses_bfloat16_(config["train"]["precision"].choice_or("float32", {"float32", "bfloat16"}) ==
+                     "bfloat16"),
+      inputs_(config, schema, options),
+      parameters_(options.device) {
+  const at::NoGradGuard no_grad;
+  const Examples examples = placeholder_examples(schema, options.device);
+  Values placeholders = inputs_.forward(inputs_.prepare(examples, /*training=*/false));
+  for (const FeatureInfo& feature : schema.features) {
+    parts_.push_back({feature.name, "feature", placeholders[parts_.size()].shape()});
+  }
+  if (schema.has_graph) {
+    parts_.push_back({"graph", "graph", placeholders.back().shape()});
+  }
+
+  const std::vector<Node> layers = config["model"].required().elements();
+  if (layers.empty() || layers.size() > kMaxLayers) {
+    config["model"].fail("must have from 1 to ", kMaxLayers, " layers, but has ", layers.size());
+  }
+  for (const Node& layer : layers) {
+    add_layer(layer, schema, placeholders);
+  }
+  if (placeholders.back().kind() != Kind::kDense) {
+    layers.back().fail("the last layer must give a dense row for each example, but gives ",
+                       placeholders.back().shape());
+  }
+
+  std::set<size_t> used = {parts_.size() - 1};
+  for (const Layer& layer : layers_) {
+    used.insert(layer.inputs.begin(), layer.inputs.end());
+  }
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    if (!used.contains(i) && options.purpose != Purpose::kInference &&
+        config["loss"].dump().find(concat('"', parts_[i].name, '"')) == std::string::npos) {
+      note(concat("no layer takes ", quote(parts_[i].name), " as an input"));
+    }
+    if (placeholders[i].dense.defined()) {
+      activation_bytes_ +=
+          static_cast<double>(placeholders[i].dense.nbytes()) / examples.batch.size;
+    }
+  }
+  parameters_.finish(options.purpose == Purpose::kTraining ? read_optimizer(config["optimizer"])
+                                                           : optim::SGD{});
+  placeholder_output_ = infer(examples);
+}
+
+void Model::add_layer(const Node& config, const Schema& schema, Values& placeholders) {
+  const LayerType& type = LayerType::named(config["type"]);
+  config.allow_keys({"name", "type", "inputs"}, type.keys);
+  Node::Names names;
+  for (const Part& part : parts_) {
+    names.push_back(part.name);
+  }
+  const std::string name = config["name"].text();
+  if (std::ranges::find(names, name) != names.end()) {
+    config["name"].fail(quote(name), " is already the name of a feature or a layer");
+  }
+
+  Layer layer;
+  for (const Node& input : config["inputs"].required().one_or_more()) {
+    const auto found = std::ranges::find(names, input.text());
+    if (found == names.end()) {
+      input.fail(quote(input.text()), " is not a feature or an earlier layer",
+                 suggest(input.text(), names));
+    }
+    layer.inputs.push_back(found - names.begin());
+  }
+  if (layer.inputs.empty()) {
+    config["inputs"].fail("must name a feature or an earlier layer");
+  }
+
+  const int64_t parameters_before = parameters_.count();
+  LayerBuilder builder(config, pick(placeholders, layer.inputs), schema, parameters_);
+  layer.forward = type.build(builder);
+  try {
+    placeholders.push_back(layer.forward(builder.inputs(), /*training=*/false));
+  } catch (const c10::Error& error) {
+    builder.refuse_inputs(concat("needs shapes that fit (", error.what_without_backtrace(), ")"));
+  }
+  if (const at::Tensor& rows = placeholders.back().dense;
+      rows.defined() && rows.numel() / rows.size(0) > 16 * LayerBuilder::kMaxWidth) {
+    config.fail("gives ", placeholders.back().shape(), ", but the limit is ",
+                16 * LayerBuilder::kMaxWidth, " numbers for each row");
+  }
+  parts_.push_back({name, config["type"].text(), placeholders.back().shape(),
+                    parameters_.count() - parameters_before});
+  layers_.push_back(std::move(layer));
+}
+
+Output Model::forward(const Prepared& prepared, bool training) {
+  parameters_.refresh();
+  Values values = inputs_.forward(prepared);
+  Output output;
+  if (training) {
+    output.penalty = inputs_.penalty(values, prepared.examples.batch.size);
+  }
+  const Autocast autocast(device_type_, uses_bfloat16_);
+  for (const Layer& layer : layers_) {
+    output.last_inputs = pick(values, layer.inputs);
+    values.push_back(layer.forward(output.last_inputs, training));
+  }
+  output.value = values.back().dense.to(at::kFloat);
+  return output;
+}
+
+Output Model::infer(const Examples& examples) {
+  const at::NoGradGuard no_grad;
+  return forward(inputs_.prepare(examples, /*training=*/false), /*training=*/false);
+}
+
+std::vector<std::pair<std::string, Embedding>> Model::embeddings() const {
+  std::vector<std::pair<std::string, Embedding>> all = {{"tables.", inputs_.embedding()},
+                                                        {"layers.", parameters_.embedding()}};
+  std::erase_if(all, [](const auto& named) { return named.second.is_empty(); });
+  return all;
+}
+
+void Model::step(double rate_factor, std::optional<double> max_norm) {
+  std::vector<Embedding> all;
+  for (const auto& [prefix, embedding] : embeddings()) {
+    all.push_back(embedding);
+  }
+  if (max_norm) {
+    clip_grad_norm_({}, all, *max_norm);
+  }
+  for (Embedding& embedding : all) {
+    embedding->scale_learning_rates(rate_factor);
+    embedding->apply_gradients();
+  }
+}
+
+NamedTensors Model::state(bool with_slots) const {
+  NamedTensors state;
+  for (const auto& [prefix, embedding] : embeddings()) {
+    for (const auto& [name, tensor] : embedding->state()) {
+      if (with_slots || !is_slot(name)) {
+        state.emplace(prefix + name, tensor);
+      }
+    }
+  }
+  for (const auto& [name, tensor] : parameters_.buffers()) {
+    state.emplace(kBufferPrefix + name, tensor);
+  }
+  return state;
+}
+
+void Model::load_state(c10::function_ref<void(NamedTensors&)> fill) {
+  const at::NoGradGuard no_grad;
+  NamedTensors loaded = state(/*with_slots=*/true);
+  fill(loaded);
+  for (auto& [prefix, embedding] : embeddings()) {
+    NamedTensors own;
+    for (const auto& [name, tensor] : loaded) {
+      if (name.starts_with(prefix)) {
+        own.emplace(name.substr(prefix.size()), tensor);
+      }
+    }
+    embedding->load_state(own, /*assign=*/true);
+  }
+  for (const auto& [name, buffer] : parameters_.buffers()) {
+    const at::Tensor& tensor = loaded.at(kBufferPrefix + name);
+    TORCH_CHECK(tensor.sizes() == buffer.sizes(), name, " must have shape ", buffer.sizes(),
+                ", but has ", tensor.sizes());
+    buffer.copy_(tensor);
+  }
+}
+
+}  // namespace sparseloom::training

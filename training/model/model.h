@@ -1,0 +1,73 @@
+#pragma once
+
+#include "training/model/inputs.h"
+
+namespace sparseloom::training {
+
+struct Output {
+  at::Tensor value;  ///< of the last layer, in float32
+  Values last_inputs;
+  at::Tensor penalty;  ///< in training, if a feature has one
+};
+
+/// The features and layers that a config describes.
+class Model {
+ public:
+  /// One line of a model's description.
+  struct Part {
+    std::string name;
+    std::string type;
+    std::string shape;
+    int64_t parameters = 0;
+  };
+
+  /// Initial values come from torch's default generator.
+  Model(const Node& config, const Schema& schema, const ModelOptions& options);
+
+  Inputs& inputs() { return inputs_; }
+  const Inputs& inputs() const { return inputs_; }
+  Output forward(const Prepared& prepared, bool training);
+  /// A forward pass that records nothing.
+  Output infer(const Examples& examples);
+  /// Updates tables and layers with what backward collected, at `rate_factor` times their rates.
+  void step(double rate_factor, std::optional<double> max_norm);
+
+  /// Makes a tensor part of what is saved.
+  at::Tensor add_buffer(const std::string& name, const at::Tensor& initial) {
+    return parameters_.add_buffer(name, initial);
+  }
+  /// Not copies. Without `with_slots` it is what inference needs.
+  NamedTensors state(bool with_slots) const;
+  /// `fill` is given the state, to write into or to replace tensors of.
+  void load_state(c10::function_ref<void(NamedTensors&)> fill);
+
+  /// The features, then the layers.
+  const std::vector<Part>& parts() const { return parts_; }
+  /// What placeholder examples gave, for its shapes.
+  const Output& placeholder_output() const { return placeholder_output_; }
+  int64_t dense_parameters() const { return parameters_.count(); }
+  /// The bytes that the features and layers give for one row.
+  double activation_bytes() const { return activation_bytes_; }
+  const std::vector<TablePlan>& tables() const { return inputs_.tables(); }
+
+ private:
+  struct Layer {
+    std::vector<size_t> inputs;
+    Forward forward;
+  };
+
+  void add_layer(const Node& config, const Schema& schema, Values& placeholders);
+  /// Those that exist of the tables' and the layers' embeddings, each with its prefix in the state.
+  std::vector<std::pair<std::string, Embedding>> embeddings() const;
+
+  at::DeviceType device_type_;
+  bool uses_bfloat16_;
+  Inputs inputs_;
+  Parameters parameters_;
+  std::vector<Layer> layers_;
+  std::vector<Part> parts_;
+  Output placeholder_output_;
+  double activation_bytes_ = 0;
+};
+
+}  // namespace sparseloom::training

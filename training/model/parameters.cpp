@@ -1,0 +1,50 @@
+#include "training/model/parameters.h"
+
+#include <ATen/ATen.h>
+
+#include "training/config/error.h"
+
+namespace sparseloom::training {
+
+Parameter Parameters::add(const std::string& name, const at::Tensor& initial) {
+  const auto [entry, is_new] =
+      values_.emplace(name, std::make_shared<at::Tensor>(initial.to(device_)));
+  if (!is_new) {
+    throw UserError("model: two layers have a parameter called ", quote(name), "; rename one");
+  }
+  count_ += initial.numel();
+  return entry->second;
+}
+
+at::Tensor Parameters::add_buffer(const std::string& name, const at::Tensor& initial) {
+  return buffers_[name] = initial.to(device_);
+}
+
+void Parameters::finish(const optim::Optimizer& optimizer) {
+  FeatureConfigs features;
+  for (const auto& [name, value] : values_) {
+    const at::Tensor rows = at::atleast_2d(*value).cpu();
+    features.emplace_back(
+        name,
+        FeatureConfig{std::make_shared<TableConfig>(TableConfig{.vocabulary_size = rows.size(0),
+                                                                .dim = rows.size(1),
+                                                                .name = name,
+                                                                .pretrained = rows})});
+    every_row_.emplace(name, at::arange(rows.size(0), at::device(device_).dtype(at::kLong)));
+  }
+  if (!features.empty()) {
+    embedding_ = Embedding(features, optimizer);
+    embedding_->to(device_);
+  }
+}
+
+void Parameters::refresh() {
+  if (embedding_) {
+    for (const auto& [name, rows] : embedding_->forward(every_row_)) {
+      at::Tensor& value = *values_.at(name);
+      value = value.dim() == 1 ? rows.view(-1) : rows;
+    }
+  }
+}
+
+}  // namespace sparseloom::training

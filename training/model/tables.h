@@ -1,0 +1,37 @@
+// From a config's `tables` to the embedding engine's settings.
+#pragma once
+
+#include <sparseloom/embedding/config.h>
+
+#include <filesystem>
+
+#include "training/config/node.h"
+#include "training/data/dataset.h"
+
+namespace sparseloom::training {
+
+enum class Purpose {
+  kTraining,
+  kInference,  ///< no optimizer state, and no initial values, since weights are loaded next
+  kChecking,   ///< tables of one row stand in for the real ones
+};
+
+struct ModelOptions {
+  Purpose purpose = Purpose::kTraining;
+  at::Device device = at::kCPU;
+  /// Where tables with `"memory": "mapped"` keep their nameless files.
+  std::filesystem::path scratch_folder;
+};
+
+struct TablePlan {
+  std::shared_ptr<const TableConfig> config;
+  int64_t rows = 0;
+  /// Of the weights and the optimizer's state, in training.
+  double bytes = 0;
+};
+
+/// In the order of the schema's tables. Refuses tables that this machine's memory cannot hold.
+std::vector<TablePlan> plan_tables(const Node& config, const Schema& schema,
+                                   const ModelOptions& options);
+
+}  // namespace sparseloom::training

@@ -1,0 +1,66 @@
+// Files that are whole or absent, whenever the process dies. Errors name the file and the cause.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace sparseloom::training {
+
+/// An open file descriptor.
+class File {
+ public:
+  /// `flags` are those of open(2).
+  File(std::filesystem::path path, int flags);
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  int64_t size() const;
+  void read_at(int64_t offset, std::span<char> bytes) const;
+  void write(std::string_view bytes);
+  void write_at(int64_t offset, std::string_view bytes);
+  void sync();
+  /// Reserves `size` bytes on the disk and maps them. The mapping outlives this object.
+  std::shared_ptr<void> map(int64_t size);
+  /// False if another holds the lock. The system releases it when the process ends, however it
+  /// does.
+  bool try_lock();
+
+ private:
+  [[noreturn]] void fail(const char* action) const;
+
+  std::filesystem::path path_;
+  int descriptor_;
+};
+
+/// A name beside `target` to write under. `commit` moves the file over the target; without it the
+/// file is removed. A target that cannot be replaced, such as a pipe, is written directly.
+class Draft {
+ public:
+  explicit Draft(const std::filesystem::path& target);
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft();
+
+  const std::filesystem::path& path() const { return path_; }
+  File create() const;
+  void commit();
+
+  static bool is_draft(const std::filesystem::path& path);
+
+ private:
+  std::filesystem::path target_;
+  std::filesystem::path path_;
+};
+
+/// Memory that the system pages out to a file in `folder`, which has no name and so never remains.
+std::shared_ptr<void> map_scratch_file(const std::filesystem::path& folder, int64_t size);
+
+std::string read_file(const std::filesystem::path& path);
+void replace_file(const std::filesystem::path& path, std::string_view bytes);
+
+}  // namespace sparseloom::training
