@@ -18,6 +18,11 @@ struct Union {
     expect_same(UnionArgs{a.view(), b.view(), crow.mutable_indices(), plan.as<PlanBlock>()},
                 {{crow}, {plan}});
     nnz = crow.indices()[a.flat_rows()];
+
+    Array col(a.col.dtype(), nnz);
+    const MergeInputs columns{MergeOp::Either, plan.as<PlanBlock>(), nnz,         a_nnz, b_nnz, 1,
+                              col.dtype(),     a.col.data(),         b.col.data()};
+    expect_same(MergeArgs{columns, col.data()}, {{col}});
   }
 
   int64_t a_nnz;
@@ -44,10 +49,7 @@ void compare_replays(Union merged, int64_t heads, Dtype dtype = Dtype::Float32) 
   const Array beta = Array::random(math_dtype(dtype), 1);
   const Array grad = Array::random(dtype, merged.nnz * heads);
 
-  for (const MergeOp op : {MergeOp::Add, MergeOp::Either, MergeOp::Maximum, MergeOp::Minimum}) {
-    if (op == MergeOp::Either && dtype != Dtype::Int32 && dtype != Dtype::Int64) {
-      continue;
-    }
+  for (const MergeOp op : {MergeOp::Add, MergeOp::Maximum, MergeOp::Minimum}) {
     SCOPED_TRACE(::testing::Message() << "op " << static_cast<int>(op) << ", heads " << heads);
     if (op == MergeOp::Maximum && floating && a.size() > 0 && b.size() > 0) {
       a.set(0, NAN);
