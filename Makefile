@@ -12,7 +12,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 CONFIGURE = $(BIN)/cmake -S . -G Ninja -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_ARGS)
 CPP_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
 
-.PHONY: build demo test test-sanitize test-full lint format bench clean
+.PHONY: build demo test test-sanitize test-full gpu-check lint format bench clean
 
 build: $(VENV)/.requirements
 	$(CONFIGURE) -B build
@@ -35,6 +35,11 @@ test-sanitize: $(VENV)/.requirements
 
 test-full: test test-sanitize
 	$(BIN)/python -m pytest -m slow
+	PYTHON=$(PYTHON) tools/test_builds.sh
+
+# Uses the torch that $(PYTHON) already has. See docs/cuda.md for the STAGES.
+gpu-check:
+	PYTHON=$(PYTHON) tools/gpu_check.sh $(STAGES)
 
 lint: $(VENV)/.requirements-dev
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
