@@ -10,22 +10,34 @@ namespace {
 
 constexpr std::string_view kName = "segment_softmax";
 
-/// The number of groups, once `index` is known to lie within it.
-int64_t checked_group_count(const at::Tensor& index, const std::optional<c10::SymInt>& num_nodes) {
-  const int64_t count = num_nodes ? num_nodes->expect_int()
-                        : index.numel() == 0
-                            ? 0
-                            : std::max<int64_t>(index.max().item<int64_t>(), 0) + 1;
-  TORCH_CHECK(count >= 0, kName, ": num_nodes must be in [0, 2^63), but is ", count);
-  check_indices({kName, "index"}, index, count);
+/// Without `num_nodes` there is room for as many groups as elements, so no size depends on data.
+c10::SymInt group_count(const at::Tensor& index, const std::optional<c10::SymInt>& num_nodes) {
+  c10::SymInt count = num_nodes.value_or(index.sym_size(0));
+  TORCH_SYM_CHECK(count.sym_ge(0), kName, ": num_nodes must not be negative, but is ", count);
   return count;
 }
 
+/// `index`, checked, and renumbered in order if it does not fit in `group_count`.
+at::Tensor checked_groups(const at::Tensor& index, const std::optional<c10::SymInt>& num_nodes) {
+  at::Tensor groups = index.contiguous();
+  check_indices({kName, "index"}, groups,
+                num_nodes ? num_nodes->expect_int() : std::numeric_limits<int64_t>::max());
+  if (num_nodes || groups.numel() == 0 || groups.max().item<int64_t>() < groups.numel()) {
+    return groups;
+  }
+  return std::get<1>(at::_unique(groups, /*sorted=*/true, /*return_inverse=*/true))
+      .to(groups.dtype());
+}
+
+/// The offsets of the groups, and the order that sorts `index` into them.
 std::tuple<at::Tensor, at::Tensor> group_kernel(const at::Tensor& index,
                                                 std::optional<c10::SymInt> num_nodes) {
   check_index_vector({kName, "index"}, index);
-  const at::Tensor groups = index.contiguous();
-  return sort_into_groups(groups, checked_group_count(groups, std::move(num_nodes)));
+  const c10::SymInt count = group_count(index, num_nodes);
+  if (index.is_meta()) {
+    return {index.new_empty_symint({count + 1}), index.to(at::kLong).clone()};
+  }
+  return sort_into_groups(checked_groups(index, num_nodes), count.expect_int());
 }
 
 const Op<decltype(group_kernel)> group_op("sparseloom::_group");
@@ -43,9 +55,9 @@ at::Tensor softmax_by_index(const at::Tensor& values, const at::Tensor& index,
   check_sizes({kName, "index"}, "the length of src along dim,", index.sym_sizes(),
               values.sym_sizes().slice(0, 1));
   if (is_known_sorted(index)) {
-    const at::Tensor groups = index.contiguous();
-    const at::Tensor ptr =
-        at::_convert_indices_from_coo_to_csr(groups, checked_group_count(groups, num_nodes));
+    const at::Tensor groups = checked_groups(index, num_nodes);
+    const int64_t count = groups.numel() == 0 ? 0 : groups[-1].item<int64_t>() + 1;
+    const at::Tensor ptr = at::_convert_indices_from_coo_to_csr(groups, count);
     return row_softmax(ptr, values, /*log=*/false);
   }
   const auto [ptr, order] = group_op(index, std::move(num_nodes));
@@ -66,8 +78,8 @@ at::Tensor segment_softmax(const at::Tensor& src, const std::optional<at::Tensor
 }
 
 TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
-  define_sized_by_data_op<group_op, group_kernel>(
-      library, "(Tensor index, SymInt? num_nodes) -> (Tensor, Tensor)");
+  define_op<group_op, group_kernel>(library,
+                                    "(Tensor index, SymInt? num_nodes) -> (Tensor, Tensor)");
   define_composite_op(
       library, "segment_softmax",
       "(Tensor src, Tensor? index, Tensor? ptr=None, SymInt? num_nodes=None, int dim=0) -> Tensor",

@@ -36,8 +36,6 @@ at::Tensor values_at(const Pattern& pattern, const at::Tensor& tensor) {
                 pattern.nnz());
 }
 
-at::Tensor to_torch_csr(const Pattern& pattern, const at::Tensor& values);
-
 // Torch's own derivatives of building a CSR tensor, and of taking its values, go through a dense
 // matrix or do not know batches.
 struct ToTorchCsr : torch::autograd::Function<ToTorchCsr> {
@@ -77,13 +75,12 @@ struct TorchCsrValues : torch::autograd::Function<TorchCsrValues> {
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    return {{}, to_torch_csr(saved_pattern(ctx), grads[0])};
+    // Autograd adds up gradients, and torch adds CSR tensors wrongly if they have a batch or heads.
+    const CSR grad(saved_pattern(ctx), grads[0]);
+    const bool is_plain_matrix = !grad.pattern().is_batched() && grad.values().dim() == 1;
+    return {{}, grad.to_torch(is_plain_matrix ? at::kSparseCsr : at::kSparse)};
   }
 };
-
-at::Tensor to_torch_csr(const Pattern& pattern, const at::Tensor& values) {
-  return ToTorchCsr::apply(pattern, values);
-}
 
 Pattern pattern_of_torch_csr(const at::Tensor& sparse, c10::SymIntArrayRef shape) {
   const at::Tensor crow = sparse.crow_indices();
@@ -143,7 +140,7 @@ at::Tensor CSR::to_torch(std::optional<at::Layout> layout) const {
               "to_torch: layout must be torch.sparse_coo or torch.sparse_csr, but is ", chosen);
   return chosen == at::kSparse
              ? tensor_of({indices().t(), values_, concat(pattern_.sym_shape(), {})})
-             : to_torch_csr(pattern_, values_);
+             : ToTorchCsr::apply(pattern_, values_);
 }
 
 TORCH_LIBRARY_FRAGMENT(sparseloom, library) {

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -20,3 +21,10 @@ def real_data(relative_path):
     if not path.exists():
         pytest.skip(f"the public data set {relative_path} is not in ../shared/data")
     return path
+
+
+def pytorch_geometric():
+    # Its import calls TorchScript, which the newest torch no longer has.
+    if not hasattr(torch.jit, "script"):
+        torch.jit.script = lambda function: function
+    return pytest.importorskip("torch_geometric")

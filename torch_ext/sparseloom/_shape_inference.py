@@ -58,9 +58,3 @@ def _coalesce(indices: Tensor, shape: Sequence[int], op: str, argument: str) -> 
         _positions(indices, indices.shape[1]),
         _positions(indices, nnz + 1),
     )
-
-
-@torch.library.register_fake("sparseloom::_group")
-def _group(index: Tensor, num_nodes: int | None) -> tuple[Tensor, ...]:
-    groups = _unknown_size() if num_nodes is None else num_nodes
-    return index.new_empty(groups + 1), _positions(index, index.shape[0])

@@ -11,7 +11,7 @@ inline namespace CPU_CAPABILITY {
 template <typename T>
 constexpr T kMinusInfinity = -std::numeric_limits<T>::infinity();
 
-/// `e^x` within 2 ulp, inline; at::vec's own is a call into Sleef, which torch may not export.
+/// `e^x` within 3 ulp, inline; at::vec's own is a call into Sleef, which torch may not export.
 /// Results below the normal range are 0, those near overflow saturate, and NaN stays NaN.
 template <typename T>
 C10_ALWAYS_INLINE at::vec::Vectorized<T> exp_lanes(at::vec::Vectorized<T> x) {
@@ -25,7 +25,7 @@ C10_ALWAYS_INLINE at::vec::Vectorized<T> exp_lanes(at::vec::Vectorized<T> x) {
   constexpr T kLn2High = 0.693145751953125;  // few bits, so that multiples of it are exact
   constexpr T kLn2Low = 1.42860682030941723212e-6;
   static constexpr auto kTaylor = [] {
-    std::array<T, std::is_same_v<T, float> ? 8 : 14> terms{1};
+    std::array<T, std::is_same_v<T, float> ? 7 : 14> terms{1};
     for (size_t i = 1; i < terms.size(); ++i) {
       terms[i] = terms[i - 1] / T(i);
     }

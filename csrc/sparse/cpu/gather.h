@@ -43,22 +43,18 @@ struct DenseRows {
 template <typename T, int count>
 struct Tile {
   static constexpr int kVectors = std::max(count, 1);
+  static constexpr int64_t kElements = kVectors * kLanes<T>;
 
   int64_t offset;
   int64_t lanes;
 
   template <typename Source>
-  C10_ALWAYS_INLINE Vec<T> read(const Source* row, int vector) const {
-    return count > 0 ? sparseloom::load(row + offset + vector * kLanes<T>)
-                     : load_first(row + offset, lanes);
+  C10_ALWAYS_INLINE Vec<T> read(const Source* start, int vector) const {
+    return count > 0 ? sparseloom::load(start + vector * kLanes<T>) : load_first(start, lanes);
   }
 
-  C10_ALWAYS_INLINE void write(Math<T>* row, int vector, Vec<T> values) const {
-    values.store(row + offset + vector * kLanes<T>, count > 0 ? kLanes<T> : lanes);
-  }
-
-  C10_ALWAYS_INLINE void prefetch_from(const T* row) const {
-    prefetch(row + offset, kVectors * kLanes<T>);
+  C10_ALWAYS_INLINE void write(Math<T>* start, int vector, Vec<T> values) const {
+    values.store(start + vector * kLanes<T>, count > 0 ? kLanes<T> : lanes);
   }
 };
 
@@ -91,19 +87,19 @@ class Chunk {
 
   /// `out[i] = query . (the slice of entry i)`.
   template <typename T>
-  C10_NOINLINE void dots(HeadSlice<T> slice, const T* query, Math<T>* __restrict out) const {
+  C10_NOINLINE void dots(const HeadSlice<T> slice, const T* query, Math<T>* __restrict out) const {
     if (slice.dim == 0) {
       std::fill_n(out, count, 0);
     }
-    for_each_tile<T>(slice.dim, [&]<int n>(Tile<T, n> tile) __attribute__((always_inline)) {
+    for_each_tile<T>(slice.dim, [=, this]<int n>(Tile<T, n> tile) __attribute__((always_inline)) {
       constexpr int kVectors = tile.kVectors;
       Vec<T> held[kVectors];
       for (int v = 0; v < kVectors; ++v) {
-        held[v] = tile.read(query, v);
+        held[v] = tile.read(query + tile.offset, v);
       }
       for (int64_t i = 0; i < count; ++i) {
-        tile.prefetch_from(slice.data + rows_[i + kPrefetchEntries] * slice.row_stride);
-        const T* row = slice.data + rows_[i] * slice.row_stride;
+        prefetch(tile_of(i + kPrefetchEntries, slice, tile.offset), tile.kElements);
+        const T* row = tile_of(i, slice, tile.offset);
         Vec<T> sum = held[0] * tile.read(row, 0);
         for (int v = 1; v < kVectors; ++v) {
           sum = at::vec::fmadd(held[v], tile.read(row, v), sum);
@@ -116,22 +112,22 @@ class Chunk {
   /// `total += sum of weights[i] * (the slice of entry i)`.
   template <typename T>
   C10_NOINLINE void accumulate(HeadSlice<T> slice, const Math<T>* weights, Math<T>* total) const {
-    for_each_tile<T>(slice.dim, [&]<int n>(Tile<T, n> tile) __attribute__((always_inline)) {
+    for_each_tile<T>(slice.dim, [=, this]<int n>(Tile<T, n> tile) __attribute__((always_inline)) {
       constexpr int kVectors = tile.kVectors;
       Vec<T> sums[kVectors];
       for (int v = 0; v < kVectors; ++v) {
         sums[v] = Vec<T>(0);
       }
       for (int64_t i = 0; i < count; ++i) {
-        tile.prefetch_from(slice.data + rows_[i + kPrefetchEntries] * slice.row_stride);
-        const T* row = slice.data + rows_[i] * slice.row_stride;
+        prefetch(tile_of(i + kPrefetchEntries, slice, tile.offset), tile.kElements);
+        const T* row = tile_of(i, slice, tile.offset);
         const Vec<T> weight(weights[i]);
         for (int v = 0; v < kVectors; ++v) {
           sums[v] = at::vec::fmadd(weight, tile.read(row, v), sums[v]);
         }
       }
       for (int v = 0; v < kVectors; ++v) {
-        tile.write(total, v, tile.read(total, v) + sums[v]);
+        tile.write(total + tile.offset, v, tile.read(total + tile.offset, v) + sums[v]);
       }
     });
   }
@@ -140,6 +136,13 @@ class Chunk {
   const int64_t count;
 
  private:
+  template <typename T>
+  C10_ALWAYS_INLINE const T* tile_of(int64_t entry, HeadSlice<T> slice, int64_t offset) const {
+    const T* start = slice.data + offset + rows_[entry] * slice.row_stride;
+    asm("" : "+r"(start));  // Or GCC keeps each vector's offset in a register, and spills.
+    return start;
+  }
+
   int64_t rows_[kChunkEntries + kPrefetchEntries];
 };
 

@@ -15,30 +15,26 @@ void matmul_rows(const MatmulArgs& args, int64_t begin, int64_t end) {
   const DenseRows<T> y(args.y, heads, args.dim);
   const auto* values = static_cast<const T*>(args.values);
   auto* dots = static_cast<T*>(args.dots);
+  const int64_t last_entry = args.pattern.nnz - 1;
+  const auto place = [=](int64_t entry) { return (order.data ? order[entry] : entry) * heads; };
   std::vector<Math<T>> total(x.width);
 
   for (int64_t row = begin; row < end; ++row) {
     for_each_chunk(args.pattern, row, [&](const Chunk& chunk) {
-      int64_t places[kChunkEntries];
-      for (int64_t i = 0; i < chunk.count; ++i) {
-        const int64_t entry = chunk.begin + i;
-        places[i] = (order.data ? order[entry] : entry) * heads;
-        if (order.data != nullptr && entry + kChunkEntries < args.pattern.nnz) {
-          const int64_t later = order[entry + kChunkEntries] * heads;
-          __builtin_prefetch(values + later);
-          __builtin_prefetch((dots != nullptr ? dots : values) + later);
-        }
-      }
       for (int64_t head = 0; head < heads; ++head) {
         Math<T> per_entry[kChunkEntries];
         for (int64_t i = 0; i < chunk.count; ++i) {
-          per_entry[i] = values[places[i] + head];
+          per_entry[i] = values[place(chunk.begin + i) + head];
+          if (order.data != nullptr && head == 0) {
+            __builtin_prefetch(values +
+                               place(std::min(chunk.begin + i + kChunkEntries, last_entry)));
+          }
         }
         chunk.accumulate(x.head(head), per_entry, &total[head * args.dim]);
         if (dots != nullptr) {
           chunk.dots(x.head(head), y.at(row, head), per_entry);
           for (int64_t i = 0; i < chunk.count; ++i) {
-            dots[places[i] + head] = static_cast<T>(per_entry[i]);
+            dots[place(chunk.begin + i) + head] = static_cast<T>(per_entry[i]);
           }
         }
       }

@@ -1,7 +1,7 @@
 // Values are [nnz, heads]. Each thread takes whole rows, and works through them in blocks that fit
-// in L1. A block is copied into padded buffers of the math type, so a short row is a few whole
-// vectors with no loop for its tail: loads past its end are masked, and stores past its end are
-// overwritten by the next row.
+// in L1. A short row is a few whole vectors with no loop for its tail: loads past its end are
+// masked, and stores past its end are overwritten by the next row. A block with no room for that
+// after it, or of a 16-bit type, goes through padded buffers.
 #include <sparseloom/core/parallel.h>
 #include <sparseloom/sparse/cpu/exp.h>
 #include <sparseloom/sparse/softmax_kernel.h>
@@ -36,14 +36,16 @@ struct EntryLanes {
   template <typename Term>
   C10_ALWAYS_INLINE Vec<T> sum(const Term& term) const {
     Vec<T> total(0);
-    for (int64_t i = begin; i < end;) {
+    int64_t i = begin;
+    while (i + kStep < end) {
       Vec<T> part(0);
-      for (const int64_t stop = std::min(end, i + kStepsPerPart * kStep); i < stop; i += kStep) {
-        part +=
-            first_lanes(term(i), end - i) + first_lanes(term(i + kLanes<T>), end - i - kLanes<T>);
+      const int64_t stop = std::min(end - kStep, i + kStepsPerPart * kStep);
+      for (; i < stop; i += kStep) {
+        part += term(i) + term(i + kLanes<T>);
       }
       total += part;
     }
+    total += first_lanes(term(i), end - i) + first_lanes(term(i + kLanes<T>), end - i - kLanes<T>);
     return Vec<T>(sum_lanes(total));
   }
 
@@ -104,9 +106,10 @@ struct Block {
   int64_t last_row;
   int64_t start;
   int64_t size;
+  int64_t room;  // how many elements after the block belong to its thread
 
   template <typename T, typename Visit>
-  C10_ALWAYS_INLINE void for_each_row(const Visit& visit) const {
+  C10_ALWAYS_INLINE void for_each_row(const Visit visit) const {
     int64_t begin = 0;
     for (int64_t row = first_row; row < last_row; ++row) {
       const int64_t end = crow[row + 1] * heads - start;
@@ -123,30 +126,50 @@ struct Block {
   }
 };
 
+/// A block's part of one array, in the math type `T` and with room after it.
 template <typename T>
 class Buffer {
  public:
-  T* sized_for(const Block& block) {
-    data_.resize(std::max<size_t>(data_.size(), block.size + 2 * kLanes<T>));
+  T* scratch(const Block& block) {
+    data_.resize(std::max<size_t>(data_.size(), block.size + kPadding));
     return data_.data();
   }
 
   template <typename Source>
-  const T* read(const Block& block, const Source* source) {
-    at::vec::convert(source + block.start, sized_for(block), block.size);
+  const T* to_read(const Block& block, const Source* source) {
+    if (const T* direct = in_place(block, source)) {
+      return direct;
+    }
+    at::vec::convert(source + block.start, scratch(block), block.size);
     return data_.data();
   }
 
-  template <typename Target>
-  void write(const Block& block, Target* target) const {
-    at::vec::convert(data_.data(), target + block.start, block.size);
+  /// Calls `fill(T*)`, and sees that what it writes reaches `target`.
+  template <typename Target, typename Fill>
+  void write(const Block& block, Target* target, const Fill& fill) {
+    T* direct = in_place(block, target);
+    fill(direct != nullptr ? direct : scratch(block));
+    if (direct == nullptr) {
+      at::vec::convert(data_.data(), target + block.start, block.size);
+    }
   }
 
  private:
+  static constexpr int64_t kPadding = 2 * kLanes<T>;
+
+  template <typename Stored>
+  static auto in_place(const Block& block, Stored* array) {
+    if constexpr (std::is_same_v<const Stored, const T>) {
+      return block.room >= kPadding ? array + block.start : nullptr;
+    } else {
+      return nullptr;
+    }
+  }
+
   std::vector<T> data_;
 };
 
-/// Calls `body(block, buffers)` for every row, with three buffers that belong to the thread.
+/// Calls `body(block, buffers...)` for every row, with three buffers that belong to the thread.
 template <typename T, typename Args, typename Body>
 void for_each_block(const Args& args, const Body& body) {
   const Indices crow = args.crow;
@@ -156,11 +179,15 @@ void for_each_block(const Args& args, const Body& body) {
     while (row < end_row) {
       const int64_t limit = crow[row] + block_entries;
       int64_t next = row + 1;
-      while (next < end_row && crow[next + 1] <= limit) {
-        ++next;
+      for (int64_t step = 16; step > 0; step /= 4) {
+        while (next + step <= end_row && crow[next + step] <= limit) {
+          next += step;
+        }
       }
       const int64_t start = crow[row] * args.heads;
-      body(Block{crow, args.heads, row, next, start, crow[next] * args.heads - start}, buffers);
+      const int64_t end = crow[next] * args.heads;
+      body(Block{crow, args.heads, row, next, start, end - start, crow[end_row] * args.heads - end},
+           buffers[0], buffers[1], buffers[2]);
       row = next;
     }
   });
@@ -168,7 +195,7 @@ void for_each_block(const Args& args, const Body& body) {
 
 /// The textbook form, which subtracts the row's maximum.
 template <bool log, typename T, typename Row>
-C10_NOINLINE void shifted_softmax(const Row& row, const T* x, T* y) {
+C10_NOINLINE void shifted_softmax(const Row row, const T* x, T* y) {
   const Vec<T> shift = softmax_shift(row.max(x));
   const auto power = [&](int64_t i) { return exp_lanes(load(x + i) - shift); };
   const Vec<T> sum = row.sum(power);
@@ -189,13 +216,14 @@ C10_NOINLINE void shifted_softmax(const Row& row, const T* x, T* y) {
 /// A row whose plain exponentials sum to a moderate number needs no shift. Nearly all rows do,
 /// and then the exponentials of a block are one loop with no regard for rows.
 template <typename T>
-void softmax_block(const Block& block, const T* x, T* powers, T* y) {
+C10_NOINLINE void softmax_block(const Block block, const T* x, T* powers, T* y) {
   const Vec<T> smallest(0x1p-16);
   const Vec<T> largest(0x1p100);
   for (int64_t i = 0; i < block.size; i += kLanes<T>) {
+    __builtin_prefetch(y + i);  // This loop leaves the memory bus idle, and the next does not.
     store(powers + i, exp_lanes(load(x + i)));
   }
-  block.for_each_row<T>([&](const auto& row) {
+  block.for_each_row<T>([=](const auto& row) {
     const Vec<T> total = row.sum([&](int64_t i) { return load(powers + i); });
     const unsigned immoderate = (((total > smallest) & (total < largest)) & Vec<T>(1)).zero_mask();
     if ((immoderate & ((1U << row.distinct_lanes()) - 1)) == 0) {
@@ -207,21 +235,21 @@ void softmax_block(const Block& block, const T* x, T* powers, T* y) {
 }
 
 template <typename T>
-void log_softmax_block(const Block& block, const T* x, T* y) {
-  block.for_each_row<T>([&](const auto& row) { shifted_softmax</*log=*/true>(row, x, y); });
+C10_NOINLINE void log_softmax_block(const Block block, const T* x, T* y) {
+  block.for_each_row<T>([=](const auto& row) { shifted_softmax</*log=*/true>(row, x, y); });
 }
 
 template <typename T>
-void softmax_backward_block(const Block& block, const T* y, const T* g, T* grad) {
-  block.for_each_row<T>([&](const auto& row) {
+C10_NOINLINE void softmax_backward_block(const Block block, const T* y, const T* g, T* grad) {
+  block.for_each_row<T>([=](const auto& row) {
     const Vec<T> dot = row.sum([&](int64_t i) { return load(y + i) * load(g + i); });
     row.for_each([&](int64_t i) { store(grad + i, load(y + i) * (load(g + i) - dot)); });
   });
 }
 
 template <typename T>
-void log_softmax_backward_block(const Block& block, const T* y, const T* g, T* grad) {
-  block.for_each_row<T>([&](const auto& row) {
+C10_NOINLINE void log_softmax_backward_block(const Block block, const T* y, const T* g, T* grad) {
+  block.for_each_row<T>([=](const auto& row) {
     const Vec<T> total = row.sum([&](int64_t i) { return load(g + i); });
     // The maximum may overlook NaN, so each entry is tested too.
     const Vec<T> masked = (row.max(y) == Vec<T>(kMinusInfinity<T>));
@@ -239,15 +267,12 @@ void log_softmax_backward_block(const Block& block, const T* y, const T* g, T* g
 template <>
 void run_cpu<kIsa>(const SoftmaxArgs& args) {
   dispatch_floating(args.dtype, [&]<typename T>() {
-    for_each_block<Math<T>>(args, [&](const Block& block, auto& buffers) {
-      auto& [values, powers, out] = buffers;
-      const Math<T>* x = values.read(block, static_cast<const T*>(args.values));
-      if (args.log) {
-        log_softmax_block(block, x, out.sized_for(block));
-      } else {
-        softmax_block(block, x, powers.sized_for(block), out.sized_for(block));
-      }
-      out.write(block, static_cast<T*>(args.out));
+    for_each_block<Math<T>>(args, [&](const Block& block, auto& values, auto& powers, auto& out) {
+      const Math<T>* x = values.to_read(block, static_cast<const T*>(args.values));
+      out.write(block, static_cast<T*>(args.out), [&](Math<T>* y) {
+        args.log ? log_softmax_block(block, x, y)
+                 : softmax_block(block, x, powers.scratch(block), y);
+      });
     });
   });
 }
@@ -255,16 +280,15 @@ void run_cpu<kIsa>(const SoftmaxArgs& args) {
 template <>
 void run_cpu<kIsa>(const SoftmaxBackwardArgs& args) {
   dispatch_floating(args.dtype, [&]<typename T>() {
-    for_each_block<Math<T>>(args, [&](const Block& block, auto& buffers) {
-      auto& [out, grad_out, grad_values] = buffers;
-      (args.log ? log_softmax_backward_block<Math<T>>
-                : softmax_backward_block<Math<T>>)(block,
-                                                   out.read(block, static_cast<const T*>(args.out)),
-                                                   grad_out.read(
-                                                       block, static_cast<const T*>(args.grad_out)),
-                                                   grad_values.sized_for(block));
-      grad_values.write(block, static_cast<T*>(args.grad_values));
-    });
+    for_each_block<Math<T>>(
+        args, [&](const Block& block, auto& out, auto& grad_out, auto& grad_values) {
+          const Math<T>* y = out.to_read(block, static_cast<const T*>(args.out));
+          const Math<T>* g = grad_out.to_read(block, static_cast<const T*>(args.grad_out));
+          grad_values.write(block, static_cast<T*>(args.grad_values), [&](Math<T>* grad) {
+            args.log ? log_softmax_backward_block(block, y, g, grad)
+                     : softmax_backward_block(block, y, g, grad);
+          });
+        });
   });
 }
 

@@ -18,7 +18,7 @@ inline namespace CPU_CAPABILITY {
 namespace {
 
 constexpr int64_t kPieceEntries = 1024;
-/// A cut moves by one rather than part two equal keys, and a sentinel ends each list.
+/// A cut moves by one rather than part two equal keys, and there is room for a sentinel.
 constexpr int64_t kPieceCapacity = kPieceEntries + PlanBlock::kEntries;
 constexpr int kStreams = 4;
 
@@ -34,14 +34,18 @@ struct Cut {
   int64_t b;
 };
 
-/// The cut with `count` entries of the two patterns before it.
-Cut find_cut(const PatternView& a, const PatternView& b, int64_t count) {
+/// The cut with `count` entries of the two patterns before it, which is in `first_row` or later.
+Cut find_cut(const PatternView& a, const PatternView& b, int64_t count, int64_t first_row) {
   const int64_t rows = a.flat_rows();
   if (count >= a.nnz + b.nnz) {
     return {rows - 1, a.nnz, b.nnz};
   }
-  const int64_t row =
-      first_failing(0, rows, [&](int64_t r) { return a.crow[r + 1] + b.crow[r + 1] <= count; });
+  const auto ends_before = [&](int64_t r) { return a.crow[r + 1] + b.crow[r + 1] <= count; };
+  int64_t reach = 64;  // Nearby rows are still in cache, so the search widens from there.
+  while (first_row + reach < rows && ends_before(first_row + reach)) {
+    reach *= 2;
+  }
+  const int64_t row = first_failing(first_row, std::min(rows, first_row + reach), ends_before);
   const int64_t b_end = b.crow[row + 1];
   const int64_t i = first_failing(std::max(a.crow[row], count - b_end),
                                   std::min(a.crow[row + 1], count - b.crow[row]),
@@ -57,21 +61,38 @@ struct PieceBits {
   int64_t count;
 };
 
+/// Writes a row's keys sixteen at a time, so that a short row has no loop. The next row overwrites
+/// the excess.
+template <typename Key, typename Index>
+C10_ALWAYS_INLINE void write_row_keys(Key row_key, const Index* __restrict col, int64_t count,
+                                      int64_t readable, Key* __restrict keys) {
+  constexpr int64_t kStep = 16;
+  if (count + kStep > readable) {
+    std::transform(col, col + count, keys, [=](Index column) { return row_key + column; });
+    return;
+  }
+  for (int64_t i = 0; i < count; i += kStep) {
+#pragma GCC unroll 1  // Unrolled first, it would not be vectorised.
+    for (int64_t lane = 0; lane < kStep; ++lane) {
+      keys[i + lane] = row_key + col[i + lane];
+    }
+  }
+}
+
 template <typename Key>
-void write_keys(const PatternView& pattern, int64_t first_row, int64_t last_row, int64_t begin,
+void write_keys(const PatternView pattern, int64_t first_row, int64_t last_row, int64_t begin,
                 int64_t end, Key* keys) {
-  const int64_t count = end - begin;
-  std::fill_n(keys, count + 1, 0);
-  for (int64_t row = first_row + 1; row <= last_row; ++row) {
-    keys[pattern.crow[row] - begin] += pattern.columns;
-  }
-  Key row_key = 0;
-  const Indices col = pattern.col;
-  for (int64_t i = 0; i < count; ++i) {
-    row_key += keys[i];
-    keys[i] = row_key + col[begin + i];
-  }
-  keys[count] = ~Key{0};
+  const auto write_rows = [&](const auto* col) {
+    for (int64_t row = first_row, start = begin; row <= last_row; ++row) {
+      const int64_t stop = std::min(end, pattern.crow[row + 1]);
+      write_row_keys<Key>(Key(row) * pattern.columns, col + start, stop - start,
+                          pattern.nnz - start, keys + (start - begin));
+      start = stop;
+    }
+  };
+  pattern.col.is_64_bit ? write_rows(static_cast<const int64_t*>(pattern.col.data))
+                        : write_rows(static_cast<const int32_t*>(pattern.col.data));
+  keys[end - begin] = ~Key{0};
 }
 
 /// Packs bit `shift` of 64 bytes.
@@ -93,14 +114,15 @@ class PieceMerger {
   void merge(const UnionArgs& args, int64_t first_piece, PieceBits* pieces) {
     std::array<Position, kStreams> at{};
     std::array<Position, kStreams> ends{};
-    Cut from = find_cut(args.a, args.b, first_piece * kPieceEntries);
+    Cut from = find_cut(args.a, args.b, first_piece * kPieceEntries, row_);
     for (int s = 0; s < kStreams; ++s) {
-      const Cut to = find_cut(args.a, args.b, (first_piece + s + 1) * kPieceEntries);
+      const Cut to = find_cut(args.a, args.b, (first_piece + s + 1) * kPieceEntries, from.row);
       write_keys(args.a, from.row, to.row, from.a, to.a, a_keys_[s]);
       write_keys(args.b, from.row, to.row, from.b, to.b, b_keys_[s]);
       ends[s] = {to.a - from.a, to.b - from.b};
       from = to;
     }
+    row_ = from.row;
 
     // A stream has at least as many steps left as its longer side has entries.
     const auto safe_steps = [&](int s) {
@@ -167,6 +189,7 @@ class PieceMerger {
     piece.count = count;
   }
 
+  int64_t row_ = 0;  // where the last merge ended
   Key a_keys_[kStreams][kPieceCapacity];
   Key b_keys_[kStreams][kPieceCapacity];
   uint8_t sides_[kStreams][kPieceCapacity];

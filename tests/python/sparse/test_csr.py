@@ -78,7 +78,7 @@ def test_gradients_through_torch_sparse_stay_sparse(layout, batch, heads, device
     assert result.layout == layout
     sl.sum(sl.mul(result, given), -1).square().sum().backward()
     sl.sum(sl.softmax(A) * A, -1).square().sum().backward()
-    assert given.grad.layout == layout
+    assert given.grad.layout == (torch.sparse_coo if batch or heads else layout)
     assert_same(sl.CSR.from_torch(given.grad), A.with_values(A.values.grad))
 
 

@@ -1,6 +1,5 @@
 """torch.library.opcheck on the public ops, and on every op that the sl.* functions reach."""
 
-import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -24,13 +23,26 @@ class RecordCalls(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def opcheck(op, arguments):
-    differentiable = not op.name().endswith("_backward")
-
+def opcheck(op, arguments, gradients=True, **options):
     def leaf(tensor):
-        return tensor.detach().clone().requires_grad_(differentiable and tensor.is_floating_point())
+        return tensor.detach().clone().requires_grad_(gradients and tensor.is_floating_point())
 
-    torch.library.opcheck(op, tree_map_only(torch.Tensor, leaf, arguments))
+    torch.library.opcheck(op, tree_map_only(torch.Tensor, leaf, arguments), **options)
+
+
+def opcheck_with_indices_first(op, arguments):
+    """opcheck's compiled backward adds all results into the first, which fails if that is an
+    integer. So these ops' compiled gradients are compared here."""
+    opcheck(op, arguments, gradients=False)
+    opcheck(
+        op, arguments, test_utils=("test_schema", "test_autograd_registration", "test_faketensor")
+    )
+    values = [x.requires_grad_() for x in arguments if torch.is_tensor(x) and x.is_floating_point()]
+    compiled = torch.compile(lambda *given: op(*given), fullgraph=True, backend="aot_eager")
+    gradients = [
+        torch.autograd.grad(f(*arguments)[-1].square().sum(), values) for f in (compiled, op)
+    ]
+    torch.testing.assert_close(*gradients)
 
 
 def test_public_ops(device):
@@ -42,8 +54,10 @@ def test_public_ops(device):
     opcheck(ops.sparse_matrix_softmax.default, (A.crow, A.values))
     opcheck(ops.sparse_matrix_log_softmax.default, (A.crow, A.values))
     opcheck(ops.sparse_matrix_mul.default, (A.crow, A.values, A.shape, factors))
-    opcheck(ops.sparse_matrix_add.default, (*csr, *factors.flatten()))
-    opcheck(ops.sparse_sparse_maximum.default, coo)
+    opcheck_with_indices_first(
+        ops.sparse_matrix_add.default, (*csr, *map(torch.clone, factors.flatten()))
+    )
+    opcheck_with_indices_first(ops.sparse_sparse_maximum.default, coo)
     opcheck(ops.segment_softmax.default, (A.values, columns + rows))
 
 
@@ -56,7 +70,4 @@ def test_internal_ops(device):
     assert len(recorder.calls) >= 20
     for op, arguments in recorder.calls.items():
         if op.name().startswith("sparseloom::_"):
-            opcheck(op, arguments)
-
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*non-leaf Tensor")
+            opcheck(op, arguments, gradients=not op.name().endswith("_backward"))

@@ -7,6 +7,7 @@ import torch
 
 import sparseloom as sl
 from matrices import dense_attention, dense_softmax, densify, mask_of, random_matrix
+from support import pytorch_geometric
 
 ops = torch.ops.sparseloom
 INF, NAN = math.inf, math.nan
@@ -188,13 +189,15 @@ def test_operands_without_heads_broadcast(device):
 
 @pytest.mark.parametrize("form", ["unsorted", "sorted", "ptr"])
 def test_segment_softmax_replaces_pytorch_geometric(device, form):
-    geometric = pytest.importorskip("torch_geometric.utils")
+    geometric = pytorch_geometric().utils
     index = torch.randint(9, (50,), device=device)
     index = index if form == "unsorted" else index.sort().values
     ptr = torch.searchsorted(index, torch.arange(10, device=device)) if form == "ptr" else None
     for dim, shape in [(0, (50,)), (0, (50, 3)), (-1, (2, 3, 50)), (1, (2, 50, 3))]:
-        arguments = (torch.randn(shape, device=device), index, ptr, 12, dim)
-        torch.testing.assert_close(sl.segment_softmax(*arguments), geometric.softmax(*arguments))
+        src = torch.randn(shape, device=device)
+        expected = geometric.softmax(src, index, dim=dim)
+        torch.testing.assert_close(sl.segment_softmax(src, index, ptr, 12, dim), expected)
+        torch.testing.assert_close(sl.segment_softmax(src, index * 2**50, ptr, dim=dim), expected)
 
 
 def test_shapes_with_more_elements_than_int64(device, tensor):
