@@ -1,0 +1,190 @@
+"""A file as people really save it reads like a clean one, and a broken one names its fault."""
+
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from data_support import to_csv
+from support import real_data
+
+HEADER = ["user_id", "city", "tags", "price", "y"]
+ROWS = [
+    ["007", "Zürich", "a|b", "1234.5", "1"],
+    ["7", 'The "Big", Apple', "", "0.25", "0"],
+    ["18446744073709551615", "two\nlines", "b", "", "0"],
+    ["18446744073709551614", "", "c|a", "-3", "1"],
+]
+FEATURES = {
+    "user_id": {"table": "users"},
+    "city": {"table": "cities"},
+    "tags": {"table": "tags", "separator": "|"},
+    "price": {"type": "number", "transform": "none"},
+}
+EXPECTED = [
+    {
+        "split": "train",
+        "features": {
+            "user_id": user,
+            "city": city,
+            "tags": tags.split("|") if tags else [],
+            "price": [float(price or 0)],
+        },
+        "label": float(y),
+    }
+    for user, city, tags, price, y in ROWS
+]
+CLEAN = to_csv([HEADER, *ROWS])
+RECORDS = [
+    {
+        "user_id": user,
+        "city": city or None,
+        "tags": tags.split("|") if tags else [],
+        "price": float(price) if price else None,
+        "y": y == "1",
+    }
+    for user, city, tags, price, y in ROWS
+]
+ID = {"x": {"table": "t"}}
+
+
+def respelled(column, values, **options):
+    at = HEADER.index(column)
+    rows = [[*row[:at], value, *row[at + 1 :]] for row, value in zip(ROWS, values, strict=True)]
+    return to_csv([HEADER, *rows], **options)
+
+
+def parquet(table, **options):
+    sink = io.BytesIO()
+    pq.write_table(table, sink, **options)
+    return sink.getvalue()
+
+
+FORMS = {
+    "clean": CLEAN,
+    "tabs": to_csv([HEADER, *ROWS], delimiter="\t"),
+    "pipes": to_csv([HEADER, *ROWS], delimiter="|"),
+    "all quoted": to_csv([HEADER, *ROWS], quoting=1),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no final line end": CLEAN.rstrip(),
+    "title": "Sales, by city\nExported 2024-01-01,,,,\n\n" + CLEAN,
+    "blank rows": to_csv([[], HEADER, ROWS[0], [], [""] * 5, ["  "], *ROWS[1:], [], []]),
+    "loose header": to_csv([[" User ID", "CITY ", "Tags", "Price", "Y"], *ROWS]),
+    "other order": to_csv([row[::-1] for row in [HEADER, *ROWS]]),
+    "separator ends rows": to_csv([HEADER, *[[*row, ""] for row in ROWS]]),
+    "decimal commas": respelled("price", ["1.234,5", "0,25", "", "-3"], delimiter=";"),
+    "thousands": respelled("price", ["$1,234.50", "25%", "N/A", "(3)"]),
+    "missing spellings": respelled("city", [*(row[1] for row in ROWS[:3]), "NULL"]),
+    "yes and no": respelled("y", ["Yes", "no", "FALSE", "true"]),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "json lines": "\n".join(map(json.dumps, RECORDS)),
+    "json lines with NaN": "\n".join(map(json.dumps, RECORDS)).replace("null", "NaN"),
+    "json lines, gzip": gzip.compress("\r\n\r\n".join(map(json.dumps, RECORDS)).encode()),
+    "parquet": parquet(pa.Table.from_pylist(RECORDS), row_group_size=3),
+}
+
+
+def test_every_form_gives_the_same_rows(work):
+    names = [work.write(form, content).name for form, content in FORMS.items()]
+    rows = iter(work.preview(FEATURES, train=names))
+    found = {form: [next(rows) for _ in ROWS] for form in FORMS}
+    assert found == dict.fromkeys(FORMS, EXPECTED)
+    assert next(rows, None) is None
+
+
+@pytest.mark.parametrize("path", ["parts", "parts/part-*"])
+def test_parts_are_read_in_natural_order_whatever_their_format(work, path):
+    work.write("parts/part-2.csv", to_csv([HEADER, *ROWS[:2]]))
+    work.write("parts/part-3.csv", "")
+    work.write("parts/part-10.parquet", parquet(pa.Table.from_pylist(RECORDS[2:])))
+    work.write("parts/_SUCCESS", "done")
+    assert work.preview(FEATURES, train=path) == EXPECTED
+
+
+@pytest.mark.parametrize("separator", ["\t", "::", " "])
+def test_headerless(work, separator):
+    work.write("data.csv", "".join(separator.join(row) + "\n" for row in ["a51", "b60", "c70"]))
+    assert work.values({"table": "t"}, columns=["x", "other", "y"]) == ["a", "b", "c"]
+
+
+def test_given_columns_choose_between_separators(work):
+    work.write("data.csv", "a,b\t5\t1\nc,d\t6\t0\n")
+    assert work.values({"table": "t"}, columns=["x", "other", "y"]) == ["a,b", "c,d"]
+
+
+def test_raw_criteo(work):
+    path = real_data("criteo/raw_sample.tsv")
+    columns = ["y", *(f"c{i}" for i in range(38)), "x"]
+    expected = [line.split("\t")[-1] for line in path.read_text().splitlines()]
+    assert work.values({"table": "t"}, train=str(path), columns=columns) == expected
+
+
+def test_an_id_is_the_same_row_from_csv_and_parquet(work):
+    work.write("data.csv", "x,y\n7,0\n1234567890,1\n")
+    ids = pa.array([1234567890, 7])
+    columns = [ids.cast(kind) for kind in (pa.int32(), pa.uint64(), pa.float64(), pa.string())]
+    for i, column in enumerate([*columns, columns[-1].dictionary_encode()]):
+        work.write(f"test/{i}.parquet", parquet(pa.table({"x": column, "y": [1, 0]})))
+    assert work.values({"table": "t"}, test="test")[2:] == ["1234567890", "7"] * 5
+
+
+def test_a_list_column_is_a_bag_without_being_told(work):
+    work.write("data.csv", parquet(pa.table({"x": [[1, 2], None, [2]], "y": [0, 1, 0]})))
+    assert work.values({"table": "t"}) == [["1", "2"], [], ["2"]]
+
+
+def test_json_keeps_long_ids_and_reads_nested_keys(work):
+    work.write("data.csv", '{"a": {"b": 123456789012345678901234}, "y": 1}\n{"y": 0}\n')
+    assert work.values({"table": "t", "column": "a.b"}) == ["123456789012345678901234", ""]
+
+
+def test_lines_are_counted_across_blocks_blank_rows_and_quoted_breaks(work):
+    text = "x,y\r\n" + '"é\r\nb",1\r\n\r\n  \r\nc,0\r\n' * 120_000
+    work.write("data.csv", text + "d,\r\n")
+    assert 'line 600002, column "y"' in work.refusal(ID)
+
+
+BROKEN = {
+    "short row": ("x,y\na,1\nb\n", "line 3: expected 2 columns, found 1"),
+    "long row": ("x,y\na,1\n\nb,1,2\n", "line 4: expected 2 columns, found 3"),
+    "open quote": ('y,x\n1,a\n0,"b\n1,c\n', "line 3: a quote is opened and never closed"),
+    "empty": ("", "the file is empty"),
+    "header only": ("x,y\n", "no rows to train on"),
+    "no such column": ("z,y\na,1\n", 'has no column "x"'),
+    "no header": ("5,1\n6,0\n", "data.columns"),
+    "column twice": ("x,x,y\na,b,1\n", 'columns 1 and 2 are both called "x"'),
+    "binary": (b"x,y\n\0\1\2", "line 2: has a zero byte"),
+    "mixed encodings": (b"\xef\xbb\xbfx,y\na,1\n\xe9,0\n", "line 3: is not valid UTF-8"),
+    "cut gzip": (gzip.compress(b"x,y\n" + b"a,1\n" * 999)[:-12], "cannot read"),
+    "cut parquet": (FORMS["parquet"][:-20], "cannot read"),
+    "spreadsheet": (b"PK\3\4", "save it as CSV"),
+    "bad json": ('{"x": 1, "y": 1}\n{"x": 1,\n', "line 2"),
+    "json key twice": ('{"x": 1, "x": 2, "y": 1}\n', 'line 1: duplicate key "x"'),
+    "deep json": ('{"x": ' + "[" * 100_000, "nested more than 32"),
+    "endless line": ("x,y\n" + "a" * 20_000_000, "line 2: the row is longer than the limit"),
+    "too wide": ("x,y" + ",a" * 10_000 + "\n", "limit of 10000 columns"),
+}
+
+
+@pytest.mark.parametrize("fault", BROKEN)
+def test_a_broken_file_is_refused_by_name(work, fault):
+    content, message = BROKEN[fault]
+    work.write("data.csv", content)
+    refusal = work.refusal(ID)
+    assert "data.csv" in refusal
+    assert message in refusal
+
+
+def test_settings_override_what_would_be_detected(work):
+    work.write("data.csv", 'x~y\n"Привет~1\nNA~0\n'.encode("koi8-r"))
+    settings = {"separator": "~", "encoding": "KOI8-R", "quoted": False, "missing": []}
+    assert work.values({"table": "t"}, **settings) == ['"Привет', "NA"]

@@ -1,0 +1,104 @@
+"""The config that `init` writes, and how well it trains."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from support import real_data
+
+
+def init(work, frame, *flags):
+    frame.to_csv(work.folder / "data.csv", index=False)
+    return json.loads(work.run("init", "data.csv", "--label", "y", *flags))
+
+
+def train(work, config, *flags, run="run"):
+    work.run("train", work.write("config.json", json.dumps(config)), "--out", run, *flags)
+    return json.loads((work.folder / run / "metrics.json").read_text())
+
+
+def test_columns_get_their_types(work):
+    random = np.random.default_rng(0)
+    size = 4000
+    seller, age = random.integers(100, size=(2, size))
+    logit = 2 * random.normal(size=100)[seller] + (age - 50) / 25
+    y = random.random(size) < 1 / (1 + np.exp(-logit))
+    frame = pd.DataFrame(
+        {
+            "row": np.arange(size),
+            "token": [f"{n:x}" for n in random.integers(2**60, size=size)],
+            "country": "fr",
+            "userId": random.integers(50, size=size),
+            "seller": seller,
+            "area": [f"{n:03}" for n in random.integers(200, size=size)],
+            "age": age,
+            "spend": random.lognormal(3, 1.5, size).round(2),
+            "city": random.choice(["New York", "Paris", "San Jose"], size),
+            "tags": ["|".join(random.choice(list("abcde"), 2)) for _ in range(size)],
+            "seen": pd.date_range("2024-01-01", periods=size, freq="37min"),
+            "secret": random.random(size),
+            "refund": y * random.uniform(1, 9, size),
+            "y": y,
+        }
+    )
+    config = init(work, frame, "--ignore", "secret")
+    kinds = {
+        name: feature.get("type", "bag" if "separator" in feature else "id")
+        for name, feature in config["features"].items()
+        if feature.get("type") != "buckets"
+    }
+    assert kinds == {
+        **dict.fromkeys(["userId", "seller", "area", "city"], "id"),
+        **dict.fromkeys(["age", "spend", "refund"], "number"),
+        "tags": "bag",
+        "seen": "date",
+    }
+    assert config["features"]["spend"]["transform"] == "log"
+    assert all(f'left out "{name}"' in work.stderr for name in ["row", "token", "country"])
+    assert work.stderr.count("gives the label away") == 1
+    assert '"refund" gives the label away' in work.stderr
+
+
+@pytest.mark.parametrize(
+    ("labels", "loss", "metric", "bounds"),
+    [
+        (["no", "Yes"], "binary_cross_entropy", "auc", (0.99, 1)),
+        (["cat", "dog", "eel"], "cross_entropy", "accuracy", (0.99, 1)),
+        ([0, 1, 2, 3], "cross_entropy", "accuracy", (0.99, 1)),
+        ([1, 2, 3, 4, 5], "mean_squared_error", "rmse", (0, 0.3)),
+        ([150_000.5, 420_000, 900_000], "mean_squared_error", "rmse", (0, 60_000)),
+    ],
+)
+def test_each_kind_of_label_trains_unedited(work, labels, loss, metric, bounds):
+    x = np.random.default_rng(0).integers(len(labels), size=300)
+    config = init(work, pd.DataFrame({"x": np.array(list("abcde"))[x], "y": np.array(labels)[x]}))
+    assert config["loss"] == loss
+    found = train(work, config, "--set", "train.epochs=15")["valid"][metric]
+    assert bounds[0] <= found <= bounds[1]
+
+
+def test_a_label_that_holds_its_own_name_is_not_taken_for_the_header(work):
+    work.write("data.csv", ",x,y\n0,a,y\n1,b,n\n2,a,y\n")
+    assert list(json.loads(work.run("init", "data.csv", "--label", "y"))["features"]) == ["x"]
+
+
+def test_a_misspelt_label_gets_a_suggestion(work):
+    work.write("data.csv", "user,clicked\na,1\nb,0\n")
+    work.run("init", "data.csv", "--label", "clickd", status=2)
+    assert 'did you mean "clicked"?' in work.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "label", "seeds", "auc"), [("adult", "income", 1, 0.92), ("criteo", "label", 5, 0.715)]
+)
+def test_real_data_reaches_its_figure(work, name, label, seeds, auc):
+    files = [real_data(f"{name}/{split}.csv") for split in ("train", "test")]
+    config = json.loads(work.run("init", files[0], "--label", label, "--test", files[1]))
+    runs = [
+        train(work, config, "--set", f"train.seed={seed}", run=f"run{seed}")
+        for seed in range(seeds)
+    ]
+    assert np.mean([metrics["test"]["auc"] for metrics in runs]) >= auc
