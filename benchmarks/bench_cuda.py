@@ -69,7 +69,9 @@ def report_softmax(name: str, a: sl.CSR) -> None:
     grad = torch.randn_like(values)
     ours, crow = a.with_values(values), a.crow.long()
     coo, coo_grad = (
-        torch.sparse_coo_tensor(a.indices(), numbers.detach(), a.shape, is_coalesced=True)
+        torch.sparse_coo_tensor(
+            a.indices(), numbers.detach(), a.shape, is_coalesced=True, check_invariants=False
+        )
         for numbers in (values, grad)
     )
     coo.requires_grad_()

@@ -83,7 +83,7 @@ stage_racecheck() { run_sanitizer racecheck; }
 stage_trainer() {
   require_gpu
   has_module pyarrow || fail "the trainer needs pyarrow"
-  "$python" "${pytest[@]}" -k "cuda and trainer"
+  "$python" "${pytest[@]}" -m slow -k "cuda and trainer"
 }
 
 stage_bench() {
