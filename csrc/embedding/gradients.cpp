@@ -193,6 +193,7 @@ Gradients::Piece Gradients::merged(size_t index, bool is_exact) const {
   if (table.config().dynamic) {
     // Ids may have no row yet, so their ranks among these ids stand in for rows.
     std::vector<at::Tensor> all_ids;
+    all_ids.reserve(pieces.size());
     for (const Piece& piece : pieces) {
       all_ids.push_back(piece.entries.ids);
     }

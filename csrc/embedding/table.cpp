@@ -51,6 +51,16 @@ std::vector<int64_t> with_rows(at::IntArrayRef sizes, int64_t rows) {
   return result;
 }
 
+/// Shares the memory but not the storage, which torch.save would write whole, spare rows included.
+at::Tensor first_rows(const at::Tensor& values, int64_t rows) {
+  if (rows == values.size(0)) {
+    return values.detach();
+  }
+  const auto keep_alive = [values](void* /*data*/) {};
+  return at::from_blob(values.mutable_data_ptr(), with_rows(values.sizes(), rows), keep_alive,
+                       values.options());
+}
+
 std::vector<int64_t> to_vector(const at::Tensor& tensor) {
   const at::Tensor host = tensor.to(at::kCPU).contiguous();
   const int64_t* data = host.const_data_ptr<int64_t>();
@@ -255,7 +265,7 @@ void Table::reserve(int64_t count) {
 Table::State Table::state() const {
   State state{{"step", step_.detach()}, {"seed", seed_.detach()}};
   for (const Array& array : arrays_) {
-    state[array.name] = array.values.narrow(0, 0, rows()).detach();
+    state[array.name] = first_rows(array.values, rows());
   }
   if (map_) {
     const IdMap::Snapshot snapshot = map_->snapshot();
