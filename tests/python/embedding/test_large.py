@@ -103,6 +103,12 @@ def test_growth_and_eviction_between_a_lookup_and_its_update(device):
     assert_equals(held, [[-2], [-2]])
 
 
+def test_spare_rows_are_not_saved(device):
+    emb = module_of(sl.TableConfig(1000, 1, name="t", dynamic=True), device=device)
+    train_step(emb, [5, 6])
+    assert emb.state_dict()["t.weight"].untyped_storage().nbytes() == 8
+
+
 @pytest.mark.parametrize("feature", [{}, {"max_sequence_length": 3}])
 def test_a_dynamic_table_trains_like_a_fixed_one(feature, device):
     modules = []

@@ -1,0 +1,161 @@
+#include <ATen/ATen.h>
+#include <gtest/gtest.h>
+#include <sparseloom/sparseloom.h>
+#include <torch/serialize/archive.h>
+
+#include <sstream>
+
+namespace sparseloom {
+namespace {
+
+Embedding one_table(TableConfig table, const optim::Optimizer& optimizer = optim::SGD{1},
+                    int64_t max_sequence_length = 0) {
+  table.name = "t";
+  const FeatureConfig feature{std::make_shared<TableConfig>(std::move(table)), max_sequence_length};
+  return Embedding(FeatureConfigs{{"x", feature}}, optimizer);
+}
+
+void train(Embedding& embedding, const Bags& bags) {
+  (embedding->forward({{"x", bags}}).at("x") + 1).square().sum().backward();
+  embedding->apply_gradients();
+}
+
+Bags some_bags() {
+  return Bags::from_lists({{0, 2, 2}, {}, {4}, {2, 5}}, {{1, 3, 0.5}, {}, {-2}, {1, 1}});
+}
+
+template <typename Body>
+void expect_error(const Body& body, const std::string& part) {
+  try {
+    body();
+    ADD_FAILURE() << "expected an error with: " << part;
+  } catch (const c10::Error& error) {
+    EXPECT_NE(error.msg().find(part), std::string::npos) << error.msg();
+  }
+}
+
+/// Central differences of `loss` in each element of `values`, which it changes in place.
+template <typename Loss>
+at::Tensor finite_differences(const at::Tensor& values, const Loss& loss) {
+  const at::NoGradGuard no_grad;
+  constexpr double kStep = 1e-6;
+  at::Tensor result = at::empty_like(values);
+  for (int64_t i = 0; i < values.numel(); ++i) {
+    double& value = values.data_ptr<double>()[i];
+    const double original = std::exchange(value, value + kStep);
+    const double above = loss().template item<double>();
+    value = original - kStep;
+    result.data_ptr<double>()[i] = (above - loss().template item<double>()) / (2 * kStep);
+    value = original;
+  }
+  return result;
+}
+
+TEST(Embedding, GradientsMatchFiniteDifferences) {
+  for (const Combiner combiner : {Combiner::Sum, Combiner::Mean, Combiner::Sqrtn}) {
+    for (const bool trains_weights : {false, true}) {
+      Embedding embedding =
+          one_table({.vocabulary_size = 6, .dim = 5, .combiner = combiner, .dtype = at::kDouble});
+      const Bags bags = some_bags();
+      bags.weights.set_requires_grad(trains_weights);
+      const auto loss = [&] { return embedding->forward({{"x", bags}}).at("x").sin().sum(); };
+      const at::Tensor table = embedding->table("t");
+      const at::Tensor expected = table - finite_differences(table, loss);
+      loss().backward();
+      if (trains_weights) {
+        EXPECT_TRUE(bags.weights.grad().allclose(finite_differences(bags.weights, loss), 0, 1e-7));
+      }
+      embedding->apply_gradients();
+      EXPECT_TRUE(table.allclose(expected, 0, 1e-7));
+    }
+  }
+}
+
+TEST(Embedding, ContinuesToTheSameBitsAfterSaving) {
+  const TableConfig tables[] = {
+      {.vocabulary_size = 6, .dim = 19},
+      {.vocabulary_size = 3, .dim = 67, .dtype = at::kBFloat16, .hashed = true},
+      {.dim = 9, .dtype = at::kHalf, .padding_id = 4, .dynamic = DynamicConfig{2, 2}}};
+  for (const std::string& optimizer : optim::names()) {
+    for (const TableConfig& table : tables) {
+      Embedding original = one_table(table, optim::make(optimizer));
+      Embedding resumed = one_table(table, optim::make(optimizer));
+      train(original, some_bags());
+      std::stringstream file;
+      torch::serialize::OutputArchive output;
+      original->save(output);
+      output.save_to(file);
+      torch::serialize::InputArchive input;
+      input.load_from(file);
+      resumed->load(input);
+
+      for (const Bags& bags : {some_bags(), Bags::from_lists({{1, 1, 3}, {3}})}) {
+        train(original, bags);
+        resumed->enqueue({{"x", bags}});
+        (resumed->dequeue().at("x") + 1).square().sum().backward();
+        resumed->apply_gradients();
+      }
+      EXPECT_EQ(resumed->step_count("t"), 3);
+      for (const auto& [name, tensor] : original->state()) {
+        EXPECT_TRUE(tensor.equal(resumed->state().at(name))) << optimizer << " " << name;
+      }
+    }
+  }
+}
+
+TEST(Embedding, SchedulesClippingAndModes) {
+  Embedding embedding = one_table({.vocabulary_size = 3, .dim = 1, .pretrained = at::zeros({3, 1})},
+                                  optim::SGD{.learning_rate = 4}, /*max_sequence_length=*/2);
+  const Features batch{{"x", Bags::from_lists({{1, 1, 2}, {1}})}};
+  const at::Tensor dense = at::ones({1}).requires_grad_();
+  (embedding->forward(batch).at("x").sum() + 4 * dense).backward();
+  EXPECT_FLOAT_EQ(clip_grad_norm_({dense, embedding->variable()}, {embedding}, 1).item<float>(), 5);
+  embedding->scale_learning_rates(0.25);
+  embedding->apply_gradients();
+  EXPECT_TRUE(embedding->table("t").view(-1).allclose(at::tensor({0.0F, -0.6F, 0.0F})));
+
+  embedding->eval();
+  embedding->to(at::kDouble);
+  const at::Tensor rows = embedding->forward(batch).at("x");
+  EXPECT_FALSE(rows.requires_grad());
+  EXPECT_EQ(rows.scalar_type(), at::kDouble);
+}
+
+TEST(Embedding, ADynamicTableGrowsAndEvicts) {
+  Embedding embedding = one_table({.dim = 3, .dynamic = DynamicConfig{.capacity = 500}});
+  for (int64_t first = 0; first < 2000; first += 100) {
+    train(embedding, at::arange(first, first + 100, at::kLong) * -1'000'003);
+  }
+  const at::Tensor kept = std::get<0>(embedding->table_ids("t").sort(0, /*descending=*/true));
+  EXPECT_TRUE(kept.equal(at::arange(1500, 2000, at::kLong) * -1'000'003));
+}
+
+TEST(Embedding, BadInputIsNamed) {
+  Embedding embedding = one_table({.vocabulary_size = 5, .dim = 2});
+  const at::Tensor before = embedding->table("t").clone();
+  expect_error([&] { train(embedding, some_bags()); }, "[0, 5), but position 5 has 5");
+  expect_error([&] { train(embedding, {at::arange(2), at::tensor({0, 9, 2})}); }, "not decrease");
+  expect_error([&] { train(embedding, Bags::from_lists({{1}}, {{NAN}})); }, "not finite");
+  expect_error([] { optim::make("adamw"); }, "must be one of sgd, adagrad");
+  expect_error([] { one_table({1, 1}, optim::Adam{.beta_2 = 2}); }, "adam: beta_2 must be");
+  EXPECT_TRUE(embedding->table("t").equal(before));
+}
+
+TEST(Activations, TheMailboxHoldsGradientsUntilItsVariableDies) {
+  at::Tensor variable = at::zeros({1}).requires_grad_();
+  const at::Tensor rows = at::randn({3, 2}, at::kDouble).requires_grad_();
+  const auto loss = [&] { return tpu_embedding_activations(variable, rows, 1, 2).sin().sum(); };
+  loss().backward();
+  const at::Tensor expected = finite_differences(rows, loss);
+  EXPECT_TRUE(rows.grad().allclose(expected, 0, 1e-8));
+  EXPECT_TRUE(take_gradients(variable).at({1, 2}).allclose(expected, 0, 1e-8));
+  EXPECT_TRUE(take_gradients(variable).empty());
+
+  loss().backward();
+  const c10::weak_intrusive_ptr<c10::StorageImpl> owner = variable.storage().getWeakStorageImpl();
+  variable.reset();
+  EXPECT_TRUE(owner.expired());
+}
+
+}  // namespace
+}  // namespace sparseloom
