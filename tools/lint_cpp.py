@@ -11,15 +11,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build"
-# Clang cannot read GCC's precompiled header, and has no OpenMP header of its own here.
-GCC_ONLY = re.compile(r"-include \S*cmake_pch\S*|-Winvalid-pch|-fopenmp\b|-Werror\b|-o \S+|-c \S+")
+# Clang has no OpenMP header of its own here.
+GCC_ONLY = re.compile(r"-Winvalid-pch|-fopenmp\b|-Werror\b|-o \S+|-c \S+")
 
 
 def compile_flags() -> dict[Path, list[str]]:
     """One command for each file; for a CPU kernel, the AVX2 one if there is one."""
     flags: dict[Path, list[str]] = {}
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
-        compiler, *arguments = shlex.split(GCC_ONLY.sub("", entry["command"]))
+        # Passed this way, the precompiled header is read as text; GCC's binary is of no use.
+        command = entry["command"].replace(" -include ", " -Xclang -include -Xclang ")
+        compiler, *arguments = shlex.split(GCC_ONLY.sub("", command))
         source = Path(entry["file"])
         is_unity_file = BUILD in source.parents and "Unity" in source.parts
         is_ours = BUILD not in source.parents or is_unity_file
@@ -35,7 +37,7 @@ def lint(source: Path, arguments: list[str]) -> bool:
         [*command, "--", *arguments, "-w"], capture_output=True, text=True, check=False
     )
     if result.returncode != 0:
-        print(result.stdout, result.stderr, flush=True)
+        print(f"{source} is not clean:", result.stdout, result.stderr, sep="\n", flush=True)
     return result.returncode == 0
 
 

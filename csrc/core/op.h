@@ -1,6 +1,7 @@
 // How ops meet the dispatcher and autograd.
 #pragma once
 
+#include <ATen/TensorOperators.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/CallOnce.h>

@@ -152,8 +152,7 @@ Gradients attention_backward_kernel(const Pattern& pattern, const at::Tensor& q,
   const at::AutoDispatchBelowADInplaceOrView guard;
   const at::Tensor grad_v = matmul(pattern, weights, grad, /*transpose=*/true);
   weights.reset();
-  return {grad_q, matmul(pattern, grad_scores, q, /*transpose=*/true).mul_(scale), grad_v,
-          grad_scores};
+  return {grad_q, matmul(pattern, grad_scores, q * scale, /*transpose=*/true), grad_v, grad_scores};
 }
 
 /// Differentiates the composed form, so that the result has derivatives of its own.

@@ -5,7 +5,9 @@
 namespace sparseloom {
 namespace {
 
-constexpr const char* kNotWhole = " must be a whole number with integer values, but is fractional";
+constexpr const char* kNotWhole =
+    " must be a whole number with integer values, but is fractional or too large";
+constexpr double kIntegerLimit = 0x1p63;
 
 at::TensorOptions math_options(const at::Tensor& values) {
   return values.options().dtype(at::toOpMathType(values.scalar_type()));
@@ -32,7 +34,8 @@ at::Tensor factor_for(const Subject& subject, const at::Tensor& factor, const at
     return factor_for(subject, factor.item(), values);
   }
   if (factor.is_floating_point() && !values.is_floating_point()) {
-    TORCH_CHECK((factor.frac() == 0).all().item<bool>(), subject, kNotWhole);
+    TORCH_CHECK(((factor.frac() == 0) & (factor.abs() < kIntegerLimit)).all().item<bool>(), subject,
+                kNotWhole);
     return factor.to(at::kLong).to(math_options(values));
   }
   return factor.to(math_options(values));

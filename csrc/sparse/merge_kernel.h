@@ -5,12 +5,7 @@
 
 namespace sparseloom {
 
-enum class MergeOp : int64_t {
-  Add,
-  Maximum,
-  Minimum,
-  Either,  // A's value where it has one, else B's; for the indices themselves
-};
+enum class MergeOp : int64_t { Add, Maximum, Minimum };
 
 /// The larger or smaller value, or NaN if either is NaN. A missing entry is passed as 0.
 template <MergeOp op, typename T>
@@ -47,7 +42,7 @@ struct MergeArgs {
   void* out;  // [nnz, heads]
 };
 
-/// Floating dtypes, and not Either.
+/// Floating dtypes.
 struct MergeBackwardArgs {
   MergeInputs inputs;    // For Add, `a` and `b` are read only for `grad_factors`, and else null.
   const void* grad_out;  // [nnz, heads]

@@ -58,7 +58,7 @@ PatternCache* PatternCache::of(const Pattern& pattern) {
 PatternCache::PatternCache(at::Tensor crow, at::Tensor col, at::IntArrayRef shape)
     : crow_(std::move(crow)), col_(std::move(col)), shape_(shape.vec()) {}
 
-// Without this, `total = total + next` would keep every partial sum alive through the first.
+// What was derived together with this pattern can never be asked for again.
 PatternCache::~PatternCache() {
   for (const auto& weak_holder : holders_) {
     if (const CachePointer holder = weak_holder.lock()) {
@@ -69,10 +69,14 @@ PatternCache::~PatternCache() {
 
 Transposed PatternCache::transposed(c10::function_ref<Transposed()> derive) {
   const std::scoped_lock lock(mutex_);
-  if (!transposed_) {
-    transposed_ = derive_to_keep(derive);
+  if (transposed_) {
+    return *transposed_;
   }
-  return *transposed_;
+  Transposed result = derive_to_keep(derive);
+  if (may_keep(result.pattern)) {
+    transposed_ = result;
+  }
+  return result;
 }
 
 Union PatternCache::union_with(PatternCache& other, c10::function_ref<Union()> derive) {
@@ -110,7 +114,10 @@ Result PatternCache::shared_with(PatternCache& other, std::optional<Result> Part
       dropped.splice(dropped.end(), partners_, std::prev(partners_.end()));
     }
   }
-  const Result result = derive_to_keep(derive);
+  Result result = derive_to_keep(derive);
+  if (!may_keep(result.pattern)) {
+    return result;
+  }
   other.remember_holder(*this);
   const std::scoped_lock lock(mutex_);
   auto& kept = bring_to_front().*field;
@@ -118,6 +125,14 @@ Result PatternCache::shared_with(PatternCache& other, std::optional<Result> Part
     kept = result;
   }
   return *kept;
+}
+
+bool PatternCache::may_keep(const std::optional<Pattern>& derived) const {
+  if (derived && generation_ < kGenerationsKept) {
+    of(*derived)->generation_ = generation_ + 1;
+    return true;
+  }
+  return !derived;
 }
 
 void PatternCache::remember_holder(PatternCache& holder) {

@@ -14,6 +14,7 @@
 #include <sparseloom/sparse/transpose.h>
 #include <sparseloom/sparse/union.h>
 
+#include <atomic>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -41,6 +42,9 @@ class PatternCache : public std::enable_shared_from_this<PatternCache> {
 
  private:
   static constexpr size_t kPartnersKept = 4;
+  /// A pattern keeps what it derives, which keeps what it derives in turn. Cutting such chains
+  /// bounds what `a = a.transpose()` or a running sum leaves behind.
+  static constexpr int kGenerationsKept = 8;
 
   struct Partner {
     std::weak_ptr<PatternCache> cache;
@@ -51,6 +55,7 @@ class PatternCache : public std::enable_shared_from_this<PatternCache> {
   template <typename Result>
   Result shared_with(PatternCache& other, std::optional<Result> Partner::* field,
                      c10::function_ref<Result()> derive);
+  bool may_keep(const std::optional<Pattern>& derived) const;
   void remember_holder(PatternCache& holder);
   void forget_dead_partners();
 
@@ -58,6 +63,7 @@ class PatternCache : public std::enable_shared_from_this<PatternCache> {
   const at::Tensor col_;
   const std::vector<int64_t> shape_;
 
+  std::atomic<int> generation_ = 0;
   std::mutex mutex_;
   std::optional<Transposed> transposed_;
   std::list<Partner> partners_;                       // the latest first

@@ -10,19 +10,67 @@
 namespace sparseloom {
 namespace {
 
+at::Tensor make_coo(const at::Tensor& indices, const at::Tensor& values,
+                    c10::SymIntArrayRef sizes) {
+  return at::_sparse_coo_tensor_unsafe_symint(indices, values, sizes,
+                                              values.options().layout(at::kSparse),
+                                              /*is_coalesced=*/true);
+}
+
+// These two are each other's derivative. Torch's own pair silently loses second derivatives.
+struct ToTorchCoo : torch::autograd::Function<ToTorchCoo> {
+  static at::Tensor forward(AutogradContext* ctx, const at::Tensor& indices,
+                            const at::Tensor& values, c10::SymIntArrayRef sizes) {
+    ctx->save_for_backward({indices});
+    return make_coo(indices, values, sizes);
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads);
+};
+
+struct TorchCooValues : torch::autograd::Function<TorchCooValues> {
+  /// The elements of `sparse` at the sorted, unique `indices`.
+  static at::Tensor forward(AutogradContext* ctx, const at::Tensor& indices,
+                            const at::Tensor& sparse) {
+    ctx->save_for_backward({indices});
+    ctx->saved_data["sizes"] = sparse.sym_sizes();
+    const at::Tensor stored = sparse.coalesce();
+    if (stored._indices().equal(indices)) {
+      return stored._values().clone();
+    }
+    const at::Tensor zeros =
+        stored._values().new_zeros_symint(concat(indices.sym_size(1), heads_of(stored._values())));
+    return stored.sparse_mask(make_coo(indices, zeros, sparse.sym_sizes())).coalesce()._values();
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const std::vector<c10::SymInt> sizes = ctx->saved_data["sizes"].toSymIntVector();
+    return {{},
+            ToTorchCoo::apply(ctx->get_saved_variables()[0], grads[0], c10::SymIntArrayRef(sizes))};
+  }
+};
+
+variable_list ToTorchCoo::backward(AutogradContext* ctx, const variable_list& grads) {
+  const at::Tensor indices = ctx->get_saved_variables()[0];
+  const at::Tensor& grad = grads[0];
+  return {
+      {},
+      grad.is_sparse() ? TorchCooValues::apply(indices, grad) : grad.index(as_index_list(indices)),
+      {}};
+}
+
 Coo coo_of(const at::Tensor& sparse) {
   TORCH_CHECK(sparse.is_sparse(), "expected a torch.sparse_coo tensor, but got layout ",
               sparse.layout());
   const at::Tensor coalesced = sparse.coalesce();
-  return {coalesced.indices().t(), coalesced.values(),
+  const at::Tensor indices = coalesced._indices().clone();
+  return {indices.t(), TorchCooValues::apply(indices, coalesced),
           concat(sparse.sym_sizes().slice(0, sparse.sparse_dim()), {})};
 }
 
 at::Tensor tensor_of(const Coo& coo) {
   const Shape sizes = concat(coo.shape, heads_of(coo.values));
-  return at::_sparse_coo_tensor_unsafe_symint(coo.indices.t().contiguous(), coo.values, sizes,
-                                              coo.values.options().layout(at::kSparse),
-                                              /*is_coalesced=*/true);
+  return ToTorchCoo::apply(coo.indices.t().contiguous(), coo.values, c10::SymIntArrayRef(sizes));
 }
 
 /// The elements of a dense or sparse `tensor` at the pattern's entries.

@@ -20,8 +20,8 @@ struct Union {
     nnz = crow.indices()[a.flat_rows()];
 
     Array col(a.col.dtype(), nnz);
-    const MergeInputs columns{MergeOp::Either, plan.as<PlanBlock>(), nnz,         a_nnz, b_nnz, 1,
-                              col.dtype(),     a.col.data(),         b.col.data()};
+    const MergeInputs columns{MergeOp::Maximum, plan.as<PlanBlock>(), nnz,         a_nnz, b_nnz, 1,
+                              col.dtype(),      a.col.data(),         b.col.data()};
     expect_same(MergeArgs{columns, col.data()}, {{col}});
   }
 
@@ -129,7 +129,7 @@ TEST(Merge, ADamagedPlanStaysInBounds) {
   Array b = Array::random(Dtype::Float32, 4);
   b.set(3, 5);
   Array out(Dtype::Float32, 64);
-  emulate(MergeArgs{{MergeOp::Either, plan, 64, 4, 4, 1, Dtype::Float32, a.data(), b.data()},
+  emulate(MergeArgs{{MergeOp::Maximum, plan, 64, 4, 4, 1, Dtype::Float32, a.data(), b.data()},
                     out.data()});
   EXPECT_EQ(out[0], 5);
   EXPECT_EQ(out[1], 0);

@@ -5,6 +5,7 @@ Dense operands are ``[B?, rows, heads?, dim]``, with ``B`` exactly when the matr
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any, TypeGuard, TypeVar, overload
 
 import torch
@@ -41,7 +42,7 @@ def _as_pattern(matrix: object, op: str) -> Pattern:
 def _as_factor(factor: Tensor | float) -> Tensor:
     if isinstance(factor, Tensor):
         return factor
-    dtype = torch.int64 if isinstance(factor, int) else torch.float64
+    dtype = torch.int64 if isinstance(factor, Integral) else torch.float64
     return torch.scalar_tensor(factor, dtype=dtype, device="cpu")
 
 

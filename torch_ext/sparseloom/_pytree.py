@@ -1,4 +1,4 @@
-"""Lets patterns and matrices be arguments and results of torch.export and torch.func."""
+"""Lets patterns and matrices pass through torch.export and a DataLoader."""
 
 from collections.abc import Iterable
 from typing import Any

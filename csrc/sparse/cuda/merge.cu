@@ -64,10 +64,8 @@ __device__ void merge(const MergeArgs& args, int head_bits) {
                               (sources.b != kAbsent ? beta * static_cast<W>(b) : 0));
       case MergeOp::Maximum:
         return extremum<MergeOp::Maximum>(a, b);
-      case MergeOp::Minimum:
-        return extremum<MergeOp::Minimum>(a, b);
       default:
-        return sources.a != kAbsent ? a : b;
+        return extremum<MergeOp::Minimum>(a, b);
     }
   };
 

@@ -166,3 +166,27 @@ def test_threads_share_patterns(device):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(check, range(300)))
+
+
+@pytest.mark.parametrize("step", [sl.CSR.transpose, lambda A: A * sl.CSR.eye(5, device=A.device)])
+def test_a_long_chain_of_patterns_is_not_kept(step, device):
+    start = current = sl.CSR.eye(5, device=device)
+    storages = []
+    for _ in range(40):
+        current = step(current)
+        storages.append(storage_of(current))
+    assert sum(not storage.expired() for storage in storages) <= 9
+    assert_same(current, start)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_second_derivatives_through_torch_sparse(layout, device):
+    A = random_matrix((4, 4), device)
+    x = torch.randn(4, 2, dtype=torch.float64, device=device, requires_grad=True)
+
+    def attend(x):
+        scores = sl.sampled_matmul(A.to_torch(layout), x, x)
+        return sl.matmul(sl.add(sl.softmax(scores), scores), x)
+
+    assert torch.autograd.gradcheck(attend, x)
+    assert torch.autograd.gradgradcheck(attend, x)

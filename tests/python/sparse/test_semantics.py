@@ -111,6 +111,16 @@ def test_an_infinite_factor_leaves_the_other_side_alone(tensor, run):
 def test_large_integers_are_exact(device):
     A = sl.CSR.from_dense(torch.tensor([[2**60 + 1]], device=device))
     assert (A + A).values.item() == (A * 2.0).values.item() == 2**61 + 2
+    with pytest.raises(RuntimeError, match="too large"):
+        A * torch.tensor(1e30, device=device)
+
+
+def test_float16_attention_scales_before_it_sums(tensor, device):
+    q = torch.full((1, 64), 100, dtype=torch.half, device=device)
+    k = q.new_zeros(2, 64).requires_grad_()
+    result = sl.attention(q, k, tensor([[1], [-1]]).half(), sl.CSR.from_dense(tensor([[1, 1]])))
+    result.backward(torch.full_like(result, 2048))
+    assert_equals(k.grad[:, 0], [12800, -12800])
 
 
 @pytest.mark.parametrize("size", [3, 10**6])
