@@ -145,8 +145,8 @@ def union_contenders(a: Matrix, b: Matrix, op: str, rounds: int) -> tuple[Conten
 def softmax() -> None:
     print_header("Softmax, forward + backward", COMPARISON_COLUMNS)
     graph, attention = workloads.graph(), workloads.attention()
-    compare("graph", softmax_steps(graph), 8)
-    compare("attention", softmax_steps(attention), 12)
+    compare("graph", softmax_steps(graph), 8, rounds=12)
+    compare("attention", softmax_steps(attention), 12, rounds=12)
     compare("graph, 8 heads", softmax_steps(graph, (8,)), 8, rounds=2)
     compare("attention, 8 heads", softmax_steps(attention, (8,)), None, rounds=2)
 
