@@ -127,7 +127,7 @@ class Embedding(nn.Module):
         Modules that share their weight share a table, which is named after the first of them.
         """
         tables: dict[Tensor, TableConfig] = {}
-        features = {}
+        features: dict[str, FeatureConfig] = {}
         for name, module in modules.items():
             table = _table_like(name, module)
             assert isinstance(table.initializer, Tensor)
