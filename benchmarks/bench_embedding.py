@@ -152,7 +152,10 @@ def against_fbgemm(name: str, work: Workload, device: str) -> None:
             ours.step()
             checksum = sum(table.double().square().sum().item() for table in ours.tables())
             assert math.isclose(ask("check", 1), checksum, rel_tol=1e-4)
-            steps = {"ours": repeated(ours.step), "FBGEMM": partial(ask, "step", CALLS)}
+            steps: dict[str, Call] = {
+                "ours": repeated(ours.step),
+                "FBGEMM": partial(ask, "step", CALLS),
+            }
             compare(f"{name} step, row-wise Adagrad", steps, 1.5)
             lookups["FBGEMM"] = partial(ask, "lookup", CALLS)
         compare(f"{name} lookup", lookups, 1.1)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._compile import _disable_dynamo
 
 if TYPE_CHECKING:
     from sparseloom._embedding import Embedding
@@ -64,7 +65,7 @@ class Attachment:
         # An optimizer that calls its closure again, such as LBFGS, leaves gradients behind.
         self._embedding.zero_grad()
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _apply(self, optimizer: torch.optim.Optimizer) -> None:
         embedding = self._embedding
         # GradScaler leaves skipping and unscaling to a fused optimizer, whose hooks run regardless.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from sparseloom import optim
 from sparseloom._attach import Attachment
@@ -33,7 +34,7 @@ def tpu_embedding_activations(
     )
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def take_gradients(variable: Tensor) -> dict[tuple[int, int], Tensor]:
     """Returns and clears what backward collected for a variable, by ``(table_id, lookup_id)``."""
     keys, gradients = ops._take_gradients(variable)
@@ -146,18 +147,18 @@ class Embedding(nn.Module):
         embedding = Embedding(features, optimizer)
         return embedding.to(next(iter(tables)).device) if tables else embedding
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def forward(self, features: Features) -> dict[str, Tensor]:
         """The activations of the given features, which may be any of the configured ones."""
         found = self._engine.forward(self.variable, self.training, *to_engine_inputs(features))
         return self._in_order(found)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def enqueue(self, features: Features) -> None:
         """Checks and copies a batch, and groups its ids in the background."""
         self._engine.enqueue(self.variable, self.training, *to_engine_inputs(features))
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def dequeue(self) -> dict[str, Tensor]:
         """The activations of the oldest enqueued batch, from the tables as they are now."""
         return self._in_order(self._engine.dequeue(self.variable, self.training))
@@ -165,7 +166,7 @@ class Embedding(nn.Module):
     def _in_order(self, found: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: found[name] for name in self.features if name in found}
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def apply_gradients(self) -> None:
         """One fused update of the rows that were touched.
 
@@ -178,7 +179,7 @@ class Embedding(nn.Module):
         ]
         self._engine.apply_gradients(rates)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the collected gradients."""
         self._engine.zero_grad(set_to_none)
@@ -335,7 +336,7 @@ def _table_like(name: str, module: nn.Module) -> TableConfig:
     )
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def clip_grad_norm_(
     model: nn.Module | Iterable[nn.Module], max_norm: float, norm_type: float = 2.0
 ) -> Tensor:
