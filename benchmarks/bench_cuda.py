@@ -82,10 +82,10 @@ def report_softmax(name: str, a: sl.CSR) -> None:
         ]._values(),
     }
     if importlib.util.find_spec("torch_geometric"):
-        from torch_geometric.utils import softmax
+        from peers import geometric
 
         contenders["PyTorch Geometric"] = lambda: torch.autograd.grad(
-            softmax(values, ptr=crow), values, grad
+            geometric.softmax(values, ptr=crow), values, grad
         )[0]
     else:
         name += " (PyTorch Geometric is not installed)"

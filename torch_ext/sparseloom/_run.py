@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from sparseloom._training import checked, library
 
@@ -95,4 +96,4 @@ def _read(file: bytes) -> Any:
 
 
 def _tensor(array: Any) -> torch.Tensor:
-    return torch.from_dlpack(array).clone() if len(array) else torch.empty(0)
+    return from_dlpack(array).clone() if len(array) else torch.empty(0)
