@@ -10,8 +10,6 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 add_library(sparseloom_test_objects OBJECT ${sources})
 target_link_libraries(sparseloom_test_objects PUBLIC sparseloom::sparseloom GTest::gtest_main)
-# Tests spend their time in the library, so optimising them would only slow the build.
-target_compile_options(sparseloom_test_objects PRIVATE -O0)
 use_torch_pch(sparseloom_test_objects)
 
 add_executable(sparseloom_tests)
