@@ -104,7 +104,8 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(project):
     project.train(out="whole", epochs=5)
     project.train()
     latest = project.folder / "run/checkpoint.safetensors"
-    latest.write_bytes(latest.read_bytes()[:-1] + b"?")
+    whole = latest.read_bytes()
+    latest.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
     project.train("--resume", epochs=5)
     assert "checkpoint.safetensors is damaged" in project.stderr
     assert project.outcome() == project.outcome("whole")
