@@ -162,6 +162,7 @@ BackgroundGroups::BackgroundGroups(std::span<const Table> tables, std::span<cons
   done_ = std::make_unique<std::future<void>>(std::async(std::launch::async, [this] {
     for (auto& [table, work] : work_) {
       std::vector<GradientSource> sources;
+      sources.reserve(work.entries.size());
       for (const Entries& entries : work.entries) {
         sources.push_back({entries.view()});
       }
@@ -176,7 +177,7 @@ BackgroundGroups::~BackgroundGroups() {
   if (getpid() != process_) {
     // The thread may have been halfway through anything, so what it could reach is left alone.
     std::ignore = done_.release();
-    std::ignore = new auto(std::move(work_));
+    std::ignore = new (std::nothrow) auto(std::move(work_));
   }
 }
 

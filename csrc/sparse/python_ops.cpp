@@ -68,7 +68,7 @@ Parts from_coo(const Tensor& indices, const Tensor& values, Sizes shape) {
 
 Parts from_edge_index(const Tensor& edge_index, c10::SymInt num_nodes,
                       const std::optional<Tensor>& weights) {
-  return parts_of(CSR::from_edge_index(edge_index, std::move(num_nodes), weights));
+  return parts_of(CSR::from_edge_index(edge_index, num_nodes, weights));
 }
 
 Parts from_dense(const Tensor& dense) { return parts_of(CSR::from_dense(dense)); }
