@@ -42,7 +42,7 @@ void compare(const TestPattern& pattern, const Options& options) {
   // The devices may choose different shifts, so each backward pass gets its own normalizers.
   Array out(dtype, queries * value_dim);
   Array cuda_normalizers(math_dtype(dtype), queries * 2);
-  Array cpu_normalizers = cuda_normalizers;
+  Array cpu_normalizers(math_dtype(dtype), queries * 2);
   Array cuda_out = out;
   emulate(AttentionArgs{inputs, cuda_out.data(), cuda_normalizers.data()});
   reference(AttentionArgs{inputs, out.data(), cpu_normalizers.data()});

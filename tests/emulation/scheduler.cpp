@@ -80,7 +80,7 @@ void start(unsigned thread) {
   void** top = std::end(stack.words);
   top[-1] = nullptr;
   top[-2] = reinterpret_cast<void*>(&fiber_main);
-  fibers[thread].stack_pointer = top - 2 - kSavedRegisters;
+  fibers[thread].stack_pointer = static_cast<void*>(top - 2 - kSavedRegisters);
 }
 
 std::string place(const Fiber& fiber) {

@@ -96,8 +96,8 @@ TEST(Union, AroundABlockOfThePlanAndOfThreads) {
 TEST(Union, SkewedRows) {
   compare_replays(union_of(among(300, 2, {0, 3000, 0, 7}), among(300, 5, {0, 1, 2500, 0}), 6000),
                   1);
-  Union(TestPattern(mixed_lengths(), Dtype::Int64, 2, int64_t{1} << 62),
-        TestPattern(Integers(66, 9), Dtype::Int64, 2, int64_t{1} << 62));
+  const Union widest(TestPattern(mixed_lengths(), Dtype::Int64, 2, int64_t{1} << 62),
+                     TestPattern(Integers(66, 9), Dtype::Int64, 2, int64_t{1} << 62));
   union_of(Integers(400, 30), Integers(400, 31), 100);  // More than 256 blocks of the plan.
 }
 

@@ -16,6 +16,7 @@ constexpr int64_t kChunkRows = 1024;
 /// An id feature whose column holds lists is a bag.
 void find_list_columns(DataSpec& spec) {
   std::vector<ColumnRequest> requests;
+  requests.reserve(spec.features.size());
   for (const FeatureSpec& feature : spec.features) {
     requests.push_back({feature.columns[0], feature.path});
   }

@@ -45,8 +45,9 @@ void encode_history(const FeatureSpec& feature, const FeatureEncoding& learned,
     auto event = std::ranges::lower_bound(events, std::pair(user, times[row]), {},
                                           [](const auto& e) { return std::pair(e.user, e.time); });
     for (int64_t taken = 0;
-         taken < feature.length && event != events.begin() && (--event)->user == user; ++taken) {
-      column.ids.push_back(event->item);
+         taken < feature.length && event != events.begin() && std::prev(event)->user == user;
+         ++taken) {
+      column.ids.push_back((--event)->item);
     }
     column.offsets.push_back(std::ssize(column.ids));
   }

@@ -99,6 +99,7 @@ class CsvReader final : public FileReader {
     const char* counted = text_.pending().data();
     const std::string blank = {' ', '\t', '\n', layout_.separator};
     for (const OddRow& row : odd_rows_) {
+      // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the end of a range
       line += count_lines({counted, row.text.data()});
       counted = row.text.data();
       if (row.text.find_first_not_of(blank) != std::string_view::npos) {

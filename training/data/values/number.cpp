@@ -15,6 +15,7 @@ using Marks = std::initializer_list<std::string_view>;
 std::optional<double> parse_plain(std::string_view text) {
   double value = 0;
   const char* end = text.data() + text.size();
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the start of a range
   const auto parsed = std::from_chars(text.data(), end, value);
   const bool whole = parsed.ec == std::errc() && parsed.ptr == end;
   return whole && std::isfinite(value) ? std::optional(value) : std::nullopt;
