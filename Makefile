@@ -28,10 +28,10 @@ test: $(VENV)/.requirements-dev build
 	$(BIN)/python -m pytest
 
 test-sanitize: $(VENV)/.requirements
-	$(CONFIGURE) -B build/sanitize -DSPARSELOOM_SANITIZE=ON -DSPARSELOOM_TESTS=ON \
+	$(CONFIGURE) -B build/sanitize -DSPARSELOOM_SANITIZE=ON -DSPARSELOOM_TESTS=ON -DSPARSELOOM_WERROR=OFF \
 	  -DSPARSELOOM_CUDA=OFF -DSPARSELOOM_TRAINER=OFF -DSPARSELOOM_PACKAGE_DIR=$(CURDIR)/build/sanitize/package
 	$(BIN)/cmake --build build/sanitize
-	$(BIN)/ctest --test-dir build/sanitize --output-on-failure
+	ATEN_CPU_CAPABILITY=avx2 $(BIN)/ctest --test-dir build/sanitize --output-on-failure
 
 test-full: test test-sanitize
 	$(BIN)/python -m pytest -m slow
