@@ -95,13 +95,18 @@ class ParsedRows {
     encoding.conventions = parser.conventions();
   }
 
-  /// The blocks of rows, with their splits assigned and `prepare` applied on another thread.
-  Prefetcher<Rows> blocks(std::function<void(Rows&)> prepare) const {
+  /// The blocks of rows, with their splits assigned and `prepare` applied on another thread. The
+  /// last pass frees the file as it goes.
+  Prefetcher<Rows> blocks(std::function<void(Rows&)> prepare, bool is_last_pass) const {
     return Prefetcher<Rows>(
-        [this, prepare = std::move(prepare), splitter = splitter_, next = size_t{0}]() mutable {
+        [this, is_last_pass, prepare = std::move(prepare), splitter = splitter_, next = size_t{0}]() mutable {
           std::optional<Rows> rows;
           if (next < places_.size()) {
-            file_.read(places_[next++], rows.emplace());
+            const RecordFile::Place& place = places_[next++];
+            file_.read(place, rows.emplace());
+            if (is_last_pass && next % kBlocksPerDiscard == 0) {
+              file_.discard_up_to(place);
+            }
             splitter.assign(*rows);
             prepare(*rows);
           }
@@ -110,6 +115,8 @@ class ParsedRows {
   }
 
  private:
+  static constexpr size_t kBlocksPerDiscard = 16;
+
   RecordFile file_;
   Splitter splitter_;
   std::vector<RecordFile::Place> places_;
@@ -122,7 +129,7 @@ void add_training_files(Encoding& encoding, ChunkWriter& writer, const fs::path&
     encoding.edges = read_edges(encoding.spec.graph->edges, encoding.spec, encoding.nodes);
   }
   Learner learner(encoding, std::move(sightings));
-  for (auto blocks = parsed.blocks([](Rows&) {}); const auto rows = blocks.next();) {
+  for (auto blocks = parsed.blocks([](Rows&) {}, /*is_last_pass=*/false); const auto rows = blocks.next();) {
     learner.observe(*rows);
   }
   learner.finish();
@@ -130,7 +137,7 @@ void add_training_files(Encoding& encoding, ChunkWriter& writer, const fs::path&
     learner.renumber(rows);
     encoding.encode(rows);
   };
-  for (auto blocks = parsed.blocks(encode); auto rows = blocks.next();) {
+  for (auto blocks = parsed.blocks(encode, /*is_last_pass=*/true); auto rows = blocks.next();) {
     writer.add(std::move(*rows));
   }
 }

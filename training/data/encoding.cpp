@@ -16,10 +16,11 @@ void encode_numbers(const FeatureSpec& feature, const FeatureEncoding& learned, 
   for (size_t row = 0; row < rows; ++row) {
     float* out = &column.numbers[row * feature.info.width];
     for (size_t i = 0; i < count; ++i) {
-      if (const double value = column.raw_numbers[row * count + i]; !std::isnan(value)) {
-        out[i] = static_cast<float>((value - learned.scales[i].mean) / learned.scales[i].stddev);
-      } else if (feature.missing_flag) {
-        out[count + i] = 1;
+      const double value = column.raw_numbers[row * count + i];
+      const auto [mean, stddev] = learned.scales[i];
+      out[i] = static_cast<float>(zero_if_nan((value - mean) / stddev));
+      if (feature.missing_flag) {
+        out[count + i] = static_cast<float>(std::isnan(value));
       }
     }
   }

@@ -93,12 +93,14 @@ void Learner::observe_feature(size_t index, const Rows& rows, std::span<const in
     }
   }
   const size_t width = column.raw_numbers.size() / rows.size;
-  for (size_t i = 0; i < width; ++i) {
-    for (const int32_t row : positions) {
-      if (const double value = column.raw_numbers[row * width + i]; !std::isnan(value)) {
-        feature.type == FeatureType::kNumber ? moments_[index][i].add(value)
-                                             : quantiles_[index].add(value);
+  for (const int32_t row : width > 0 ? positions : positions.first(0)) {
+    const double* values = &column.raw_numbers[row * width];
+    if (feature.type == FeatureType::kNumber) {
+      for (Moments& moments : moments_[index]) {
+        moments.add(*values++);
       }
+    } else if (!std::isnan(*values)) {
+      quantiles_[index].add(*values);
     }
   }
 }

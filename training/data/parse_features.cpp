@@ -174,10 +174,12 @@ Column RowParser::parse_numbers(const Block& block, const FeatureSpec& feature) 
   const size_t width = feature.columns.size();
   Column column{.raw_numbers = std::vector<double>(block.size() * width)};
   for (size_t i = 0; i < width; ++i) {
-    const auto values = quantities_.read(block, position(feature.columns[i]), Quantity::kNumber);
+    auto values = quantities_.read(block, position(feature.columns[i]), Quantity::kNumber);
+    if (feature.logarithm) {
+      take_signed_logs(values);
+    }
     for (size_t row = 0; row < values.size(); ++row) {
-      column.raw_numbers[row * width + i] =
-          feature.logarithm ? signed_log(values[row]) : values[row];
+      column.raw_numbers[row * width + i] = values[row];
     }
   }
   return column;

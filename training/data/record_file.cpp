@@ -107,6 +107,10 @@ std::string RecordFile::read_bytes(const Place& place) const {
   return bytes;
 }
 
+void RecordFile::discard_up_to(const Place& place) const {
+  fallocate(*descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, place.offset + place.size);
+}
+
 void RecordFile::publish(const fs::path& file, bool durable) {
   name_ = file.string();
   const Trailer trailer{last_};

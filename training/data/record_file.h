@@ -38,6 +38,8 @@ class RecordFile {
 
   /// Throws UserError if the record is damaged.
   std::string read_bytes(const Place& place) const;
+  /// Frees the space of a record and of all before it, where the file system can.
+  void discard_up_to(const Place& place) const;
   const Place& last() const { return last_; }
 
   /// Gives the file its name, in the folder where it was created. `durable` waits for the disk.

@@ -8,11 +8,16 @@ namespace {
 
 template <typename T>
 void append_fixed(std::vector<T>& to, const std::vector<T>& from, int64_t from_rows,
-                  std::span<const int32_t> positions) {
+                  std::span<const int32_t> positions, bool is_range) {
   if (from.empty()) {
     return;
   }
   const size_t width = from.size() / from_rows;
+  if (is_range) {
+    const auto first = from.begin() + positions[0] * width;
+    to.insert(to.end(), first, first + positions.size() * width);
+    return;
+  }
   to.resize(to.size() + positions.size() * width);
   T* out = to.data() + to.size() - positions.size() * width;
   // The positions of a batch are scattered over a shuffle buffer far larger than the cache.
@@ -47,8 +52,11 @@ void append_bags(Column& to, const Column& from, std::span<const int32_t> positi
 }  // namespace
 
 void Rows::append(const Rows& other, std::span<const int32_t> positions) {
+  const auto has_gap = [](int32_t position, int32_t next) { return next != position + 1; };
+  const bool is_range =
+      !positions.empty() && std::ranges::adjacent_find(positions, has_gap) == positions.end();
   const auto add = [&](auto& to, const auto& from) {
-    append_fixed(to, from, other.size, positions);
+    append_fixed(to, from, other.size, positions, is_range);
   };
   features.resize(other.features.size());
   for (size_t i = 0; i < features.size(); ++i) {

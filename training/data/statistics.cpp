@@ -44,7 +44,7 @@ std::vector<double> Quantiles::boundaries(int64_t buckets) const {
   return {starts.begin(), starts.end()};
 }
 
-double signed_log(double value) {
+void take_signed_logs(std::span<double> values) {
   // Most such numbers are small counts.
   static const auto of_count = [] {
     std::array<double, 1024> logs{};
@@ -53,10 +53,12 @@ double signed_log(double value) {
     }
     return logs;
   }();
-  const double size = std::abs(value);
-  const size_t count = size < of_count.size() ? static_cast<size_t>(size) : 0;
-  return std::copysign(size == static_cast<double>(count) ? of_count[count] : std::log1p(size),
-                       value);
+  for (double& value : values) {
+    const double size = std::abs(zero_if_nan(value));
+    const auto count = static_cast<int>(std::min<double>(size, of_count.size() - 1));
+    const double log = size == count ? of_count[count] : std::log1p(size);
+    value = std::copysign(log, value) + (value - value);  // The last term keeps NaN.
+  }
 }
 
 }  // namespace sparseloom::training

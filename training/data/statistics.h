@@ -1,22 +1,34 @@
 // What is learned from a stream of numbers, in constant memory.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "training/data/hash.h"
 
 namespace sparseloom::training {
 
+/// Without a branch, since no predictor learns which values are missing.
+inline double zero_if_nan(double value) {
+  return std::bit_cast<double>(std::bit_cast<int64_t>(value) & -int64_t{!std::isnan(value)});
+}
+
 /// Mean and standard deviation. Sums are taken about the first value, so that a large mean does not
 /// swamp a small spread.
 class Moments {
  public:
+  /// NaN is left out.
   void add(double value) {
-    origin_ = count_++ == 0 ? value : origin_;
-    sum_ += value - origin_;
-    squares_ += (value - origin_) * (value - origin_);
+    if (count_ == 0) {
+      origin_ = value;
+    }
+    const double difference = zero_if_nan(value - origin_);
+    count_ += std::isnan(value) ? 0 : 1;
+    sum_ += difference;
+    squares_ += difference * difference;
   }
 
   double mean() const { return count_ == 0 ? 0 : origin_ + sum_ / count_; }
@@ -25,7 +37,7 @@ class Moments {
   }
 
  private:
-  double count_ = 0;
+  int64_t count_ = 0;
   double origin_ = 0;
   double sum_ = 0;
   double squares_ = 0;
@@ -49,6 +61,6 @@ class Quantiles {
 };
 
 /// A logarithm that takes zero and negative numbers too.
-double signed_log(double value);
+void take_signed_logs(std::span<double> values);
 
 }  // namespace sparseloom::training

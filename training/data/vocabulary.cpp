@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kKeyBytes = sizeof(uint64_t);
 
-uint64_t key_of(std::string_view text) {
+inline uint64_t key_of(std::string_view text) {
   uint64_t key = 0;
   if (text.size() > kKeyBytes) {
     key = hash_bytes(text);
@@ -21,12 +21,12 @@ uint64_t key_of(std::string_view text) {
       key = key << 8 | c;
     }
   }
-  return key;
+  return mix_bits(key);
 }
 
 }  // namespace
 
-size_t Vocabulary::home(uint64_t key) const { return mix_bits(key) & (slots_.size() - 1); }
+size_t Vocabulary::home(uint64_t key) const { return key & (slots_.size() - 1); }
 
 size_t Vocabulary::probe(std::string_view text, uint64_t key) const {
   for (size_t at = home(key);; at = (at + 1) & (slots_.size() - 1)) {
@@ -39,10 +39,12 @@ size_t Vocabulary::probe(std::string_view text, uint64_t key) const {
 }
 
 void Vocabulary::place(const Slot& slot) {
-  const auto put = [&](const Slot& entry) {
+  const auto put = [&](Slot entry) {
     size_t at = home(entry.key);
-    while (slots_[at].index != kUnknown) {
-      at = (at + 1) & (slots_.size() - 1);
+    for (; slots_[at].index != kUnknown; at = (at + 1) & (slots_.size() - 1)) {
+      if (entry.index < slots_[at].index) {  // The earlier text is likely the more frequent.
+        std::swap(entry, slots_[at]);
+      }
     }
     slots_[at] = entry;
   };
@@ -92,7 +94,10 @@ std::vector<int32_t> Vocabulary::map(std::span<const std::string_view> texts,
   std::vector<int32_t> indices(texts.size());
   for (size_t i = 0; i < texts.size(); ++i) {
     __builtin_prefetch(&slots_[home(keys[i + kAhead])]);
-    indices[i] = lookup(texts[i], keys[i]);
+    const Slot& first = slots_[home(keys[i])];
+    const bool is_there = (first.key == keys[i]) & (first.length == texts[i].size()) &
+                          (first.length <= kKeyBytes) & (first.index != kUnknown);
+    indices[i] = is_there ? first.index : lookup(texts[i], keys[i]);
   }
   return indices;
 }

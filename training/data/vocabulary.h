@@ -32,7 +32,7 @@ class Vocabulary {
   }
 
  private:
-  /// The key is the text itself if that fits, which saves a cache miss, and otherwise its hash.
+  /// The key is a hash. For a short text it is one-to-one, which saves a cache miss.
   struct Slot {
     uint64_t key = 0;
     int32_t index = kUnknown;

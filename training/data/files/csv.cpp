@@ -1,4 +1,5 @@
-// Arrow splits the rows and the fields. This file keeps track of the line that each came from.
+// Arrow splits the rows and the fields, unless they are plain. This file keeps track of the line
+// that each came from.
 #include <arrow/csv/parser.h>
 
 #include <algorithm>
@@ -8,6 +9,7 @@
 #include "training/data/files/arrow_status.h"
 #include "training/data/files/csv_layout.h"
 #include "training/data/files/formats.h"
+#include "training/data/files/plain_rows.h"
 #include "training/data/values/cell.h"
 
 namespace sparseloom::training {
@@ -41,22 +43,21 @@ class CsvReader final : public FileReader {
   std::vector<std::string> names() const override { return layout_.names; }
 
   std::optional<Block> next(const std::vector<int>& positions) override {
-    while (const std::shared_ptr<BlockParser> parser = parse()) {
-      Block block{{text_.name()}, layout_.separator, std::move(lines_), {}, parser};
-      for (const int position : positions) {
-        auto& cells = block.columns.emplace_back().cells;
-        if (position != kAbsent) {
-          cells.resize(block.size());
-          for_each_cell(*parser, position,
-                        [&](size_t row, std::string_view cell) { cells[row] = trim_field(cell); });
-        }
+    while (true) {
+      if (layout_.separator == kDoubleColonStandIn[0]) {
+        text_.replace(kDoubleColon, kDoubleColonStandIn);
       }
-      drop_rows_without_data(*parser, block);
-      if (block.size() > 0) {
+      if (std::optional<Block> block = split_if_plain(positions)) {
         return block;
       }
+      if (const std::shared_ptr<BlockParser> parser = parse()) {
+        if (Block block = to_block(parser, positions); block.size() > 0) {
+          return block;
+        }
+      } else if (!read_more()) {
+        return std::nullopt;
+      }
     }
-    return std::nullopt;
   }
 
  private:
@@ -68,30 +69,58 @@ class CsvReader final : public FileReader {
 
   int width() const { return static_cast<int>(layout_.names.size()); }
 
-  /// Parses and consumes the whole rows that come next; null at the end.
-  std::shared_ptr<BlockParser> parse() {
-    do {
-      if (layout_.separator == kDoubleColonStandIn[0]) {
-        text_.replace(kDoubleColon, kDoubleColonStandIn);
-      }
-      auto parser = std::make_shared<BlockParser>(options_, width(), /*first_row=*/0);
-      uint32_t size = 0;
-      odd_rows_.clear();
-      check_read(parser->Parse(text_.pending(), &size), text_.name());
-      if (size > 0) {
-        const std::vector<int64_t> skipped = blank_odd_lines();
-        const int64_t first_line = text_.line();
-        text_.consume(size);
-        number_rows(*parser, first_line, skipped);
-        return parser;
-      }
-    } while (text_.read_more());
-    if (!text_.pending().empty()) {
+  bool read_more() {
+    const bool has_more = text_.read_more();
+    if (!has_more && !text_.pending().empty()) {
       throw UserError(text_.name(), ", line ", text_.line(),
                       ": a quote is opened and never closed; if quotes are plain text in this "
                       "file, set data.quoted to false");
     }
-    return nullptr;
+    return has_more;
+  }
+
+  /// Consumes the whole lines that are pending, if there are some and all are plain.
+  std::optional<Block> split_if_plain(const std::vector<int>& positions) {
+    const std::string_view lines = text_.pending().substr(0, text_.pending().rfind('\n') + 1);
+    if (lines.empty() || (options_.quoting && lines.find(options_.quote_char) != lines.npos)) {
+      return std::nullopt;
+    }
+    std::optional<Block> block = split_plain_rows(lines, text_.line(), layout_, positions);
+    if (block) {
+      block->source = {text_.name()};
+      text_.consume(lines.size());
+    }
+    return block;
+  }
+
+  /// Consumes whole rows of any kind; null if none is pending.
+  std::shared_ptr<BlockParser> parse() {
+    auto parser = std::make_shared<BlockParser>(options_, width(), /*first_row=*/0);
+    uint32_t size = 0;
+    odd_rows_.clear();
+    check_read(parser->Parse(text_.pending(), &size), text_.name());
+    if (size == 0) {
+      return nullptr;
+    }
+    const std::vector<int64_t> skipped = blank_odd_lines();
+    const int64_t first_line = text_.line();
+    text_.consume(size);
+    number_rows(*parser, first_line, skipped);
+    return parser;
+  }
+
+  Block to_block(const std::shared_ptr<BlockParser>& parser, const std::vector<int>& positions) {
+    Block block{{text_.name()}, layout_.separator, std::move(lines_), {}, parser};
+    for (const int position : positions) {
+      auto& cells = block.columns.emplace_back().cells;
+      if (position != kAbsent) {
+        cells.resize(block.size());
+        for_each_cell(*parser, position,
+                      [&](size_t row, std::string_view cell) { cells[row] = trim_field(cell); });
+      }
+    }
+    drop_rows_without_data(*parser, block);
+    return block;
   }
 
   /// The lines of the odd rows, all of which must be blank.
