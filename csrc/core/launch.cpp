@@ -48,4 +48,12 @@ at::Tensor empty_output(at::IntArrayRef sizes, const at::TensorOptions& options)
                                    options.dtype().toScalarType(), std::nullopt);
 }
 
+bool is_ours_alone(const at::Tensor& tensor) {
+  // Borrowed and shared memory is not resizable.
+  return tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.has_storage() &&
+         tensor.use_count() == 1 && tensor.storage().use_count() == 1 &&
+         tensor.storage().resizable() && tensor.storage().nbytes() == tensor.nbytes() &&
+         tensor.is_contiguous() && !tensor.requires_grad();
+}
+
 }  // namespace sparseloom

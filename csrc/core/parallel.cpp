@@ -2,6 +2,7 @@
 #include <sparseloom/core/parallel.h>
 
 #include <algorithm>
+#include <atomic>
 #include <ranges>
 
 #if !defined(INTRA_OP_PARALLEL) && !defined(__clang_analyzer__)
@@ -12,6 +13,19 @@ namespace sparseloom {
 
 void parallel_for(int64_t count, int64_t cost, RangeBody body) {
   at::parallel_for(0, count, ceil_div(kGrainSize, std::max<int64_t>(cost, 1)), body);
+}
+
+void parallel_for_pieces(int64_t count, int64_t multiple, int64_t cost, RangeBody body) {
+  constexpr int64_t kPiecesPerThread = 8;
+  const int64_t piece =
+      multiple *
+      std::max<int64_t>(count / (multiple * kPiecesPerThread * at::get_num_threads()), 1);
+  std::atomic<int64_t> next = 0;
+  parallel_for(ceil_div(count, piece), piece * cost, [&](int64_t /*first*/, int64_t /*last*/) {
+    for (int64_t begin = 0; (begin = next.fetch_add(piece)) < count;) {
+      body(begin, std::min(begin + piece, count));
+    }
+  });
 }
 
 void parallel_for_rows(Indices crow, int64_t rows, int64_t cost, RangeBody body) {

@@ -1,5 +1,6 @@
-// Each thread takes whole examples, a vector's worth at a time, and transposes them so that each
-// lane follows one example. An inner product then needs no sum across lanes.
+// Each thread takes whole examples, and keeps a tile of sums in registers. Forward transposes a
+// vector's worth of examples, so that each lane follows one and no sum crosses lanes. In backward
+// the lanes are a field's columns.
 #include <sparseloom/core/cpu/vec.h>
 #include <sparseloom/core/parallel.h>
 #include <sparseloom/embedding/pair_products_kernel.h>
@@ -10,9 +11,12 @@ namespace sparseloom {
 inline namespace CPU_CAPABILITY {
 namespace {
 
-/// Sums that are made side by side, which hides the latency of each. A row's last ones spill onto
-/// the next row, which overwrites them.
-constexpr int64_t kSums = 8;
+/// Forward makes the products of this many fields with this many others at once.
+constexpr int64_t kTileFields = 3;
+constexpr int64_t kTileOthers = 3;
+/// Backward makes this many vectors of the gradients of this many fields at once.
+constexpr int64_t kTileVectors = 2;
+constexpr int64_t kTileGradients = 6;
 
 template <typename T>
 C10_ALWAYS_INLINE void transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns,
@@ -54,27 +58,6 @@ class Columns {
   std::vector<Vec<T>> vectors_;
 };
 
-/// Sets `out[i]` to the sum of `factor * others[i * stride]`, over what `terms(add)` passes to
-/// `add(factor, others)`.
-template <typename V, typename Terms>
-C10_ALWAYS_INLINE void sum_products(const Terms& terms, int64_t stride, V* out) {
-  V sums[kSums];
-#pragma GCC unroll 8
-  for (int64_t i = 0; i < kSums; ++i) {
-    sums[i] = V(0);
-  }
-  terms([&](V factor, const V* others) __attribute__((always_inline)) {
-#pragma GCC unroll 8
-    for (int64_t i = 0; i < kSums; ++i) {
-      sums[i] = at::vec::fmadd(factor, others[i * stride], sums[i]);
-    }
-  });
-#pragma GCC unroll 8
-  for (int64_t i = 0; i < kSums; ++i) {
-    out[i] = sums[i];
-  }
-}
-
 /// Requests some columns of the next examples, since no processor follows so many streams.
 template <typename T>
 C10_ALWAYS_INLINE void prefetch_next(const T* rows, int64_t stride, int64_t columns) {
@@ -88,75 +71,163 @@ const T* values_of(const Field& field, int64_t example) {
   return static_cast<const T*>(field.values) + example * field.stride;
 }
 
+/// Writes the products of the fields from `i` on with those from `j` on, where `j < i`.
+template <typename V>
+C10_ALWAYS_INLINE void multiply_fields(const V* fields, int64_t width, int64_t i, int64_t j,
+                                       V* products) {
+  V sums[kTileFields * kTileOthers];
+#pragma GCC unroll 12
+  for (V& sum : sums) {
+    sum = V(0);
+  }
+  const V* left = fields + i * width;
+  const V* right = fields + j * width;
+  for (const V* end = left + width; left < end; ++left, ++right) {
+#pragma GCC unroll 12
+    for (int64_t k = 0; k < kTileFields * kTileOthers; ++k) {
+      sums[k] =
+          at::vec::fmadd(left[k % kTileFields * width], right[k / kTileFields * width], sums[k]);
+    }
+  }
+#pragma GCC unroll 12
+  for (int64_t k = 0; k < kTileFields * kTileOthers; ++k) {
+    const int64_t field = i + k % kTileFields;
+    const int64_t other = j + k / kTileFields;
+    if (other < field) {
+      products[pairs_among(field) + other] = sums[k];
+    }
+  }
+}
+
 template <typename T>
 void forward(const PairProductsArgs args, int64_t begin, int64_t end) {
   const int64_t count = std::ssize(args.fields);
   const int64_t width = args.width;
   const int64_t pairs = pairs_among(count);
-  Columns<T> fields((count + kSums) * width);
-  Columns<T> products(pairs + kSums);
+  // The last tiles reach past the fields.
+  Columns<T> fields((count + kTileFields + kTileOthers) * width);
+  Columns<T> products(pairs_among(count + kTileFields));
   for (int64_t example = begin; example < end; example += kLanes<T>) {
     const int64_t examples = std::min(kLanes<T>, end - example);
     T* out = static_cast<T*>(args.out) + example * pairs;
-    for (int64_t i = 0; i < count; ++i) {
-      const Field& field = args.fields[i];
-      fields.read(i * width, values_of<T>(field, example), field.stride, examples, width);
-      prefetch_next(values_of<T>(field, example), field.stride, width);
-      prefetch(out + kLanes<T> * pairs_among(i), kLanes<T> * i);
-      for (int64_t j = 0; j < i; j += kSums) {
-        const auto terms = [&](const auto& add) __attribute__((always_inline)) {
-          for (int64_t column = 0; column < width; ++column) {
-            add(*fields.at(i * width + column), fields.at(j * width + column));
-          }
-        };
-        sum_products(terms, width, products.at(pairs_among(i) + j));
+    for (int64_t first = 0; first < count; first += kTileFields) {
+      const int64_t last = std::min(first + kTileFields, count) - 1;
+      for (int64_t i = first; i <= last; ++i) {
+        const Field& field = args.fields[i];
+        fields.read(i * width, values_of<T>(field, example), field.stride, examples, width);
+        prefetch_next(values_of<T>(field, example), field.stride, width);
+        prefetch(out + kLanes<T> * pairs_among(i), kLanes<T> * i);
+      }
+      for (int64_t j = 0; j < last; j += kTileOthers) {
+        multiply_fields(fields.at(0), width, first, j, products.at(0));
       }
     }
     products.write(0, out, pairs, examples, pairs);
   }
 }
 
-template <typename T>
-void backward(const PairProductsBackwardArgs args, int64_t begin, int64_t end) {
-  const int64_t count = std::ssize(args.fields);
-  const int64_t width = args.width;
-  Columns<T> fields(count * width + kSums);
-  Columns<T> upstream(pairs_among(count));
-  Columns<T> gradient(width + kSums);
-  for (int64_t example = begin; example < end; example += kLanes<T>) {
-    const int64_t examples = std::min(kLanes<T>, end - example);
-    const T* grad_out = static_cast<const T*>(args.grad_out) + example * args.stride;
-    upstream.read(0, grad_out, args.stride, examples, pairs_among(count));
-    for (int64_t i = 0; const Field& field : args.fields) {
-      fields.read(i++ * width, values_of<T>(field, example), field.stride, examples, width);
+/// `vectors` vectors of the gradients of `tile` fields from `first` on, for one example.
+/// `columns` holds those vectors of every field.
+template <int64_t tile, int64_t vectors, typename T, typename Write>
+C10_ALWAYS_INLINE void sum_gradients(const T* upstream, const Vec<T>* columns, int64_t count,
+                                     int64_t first, const Write& write) {
+  Vec<T> sums[tile * vectors];
+#pragma GCC unroll 12
+  for (Vec<T>& sum : sums) {
+    sum = Vec<T>(0);
+  }
+  const auto add = [&](int64_t field, T factor, int64_t other) __attribute__((always_inline)) {
+#pragma GCC unroll 2
+    for (int64_t v = 0; v < vectors; ++v) {
+      Vec<T>& sum = sums[field * vectors + v];
+      sum = at::vec::fmadd(Vec<T>(factor), columns[other * vectors + v], sum);
     }
-    const int64_t share = ceil_div(kLanes<T> * args.stride, count);
-    for (int64_t i = 0; i < count; ++i) {
-      const Field& field = args.fields[i];
-      T* out = static_cast<T*>(field.gradient) + example * field.stride;
-      prefetch_next(values_of<T>(field, example), field.stride, width);
-      prefetch_next(out, field.stride, width);
-      prefetch(grad_out + kLanes<T> * args.stride + i * share,
-               std::min(share, 2 * kLanes<T> * count));
-      for (int64_t column = 0; column < width; column += kSums) {
-        const auto terms = [&](const auto& add) __attribute__((always_inline)) {
-          for (int64_t j = 0; j < i; ++j) {
-            add(*upstream.at(pairs_among(i) + j), fields.at(j * width + column));
-          }
-          for (int64_t j = i + 1, pair = pairs_among(j) + i; j < count; pair += j++) {
-            add(*upstream.at(pair), fields.at(j * width + column));
-          }
-        };
-        sum_products(terms, 1, gradient.at(column));
+  };
+  // The pairs with the fields before the tile, within it, and after it.
+  const T* rows = upstream + pairs_among(first);
+  for (int64_t other = 0; other < first; ++other) {
+#pragma GCC unroll 6
+    for (int64_t i = 0; i < tile; ++i) {
+      add(i, rows[i * first + pairs_among(i) + other], other);
+    }
+  }
+#pragma GCC unroll 6
+  for (int64_t j = 0; j < tile; ++j) {
+#pragma GCC unroll 6
+    for (int64_t i = 0; i < tile; ++i) {
+      if (i != j) {
+        const int64_t later = std::max(i, j);
+        add(i, rows[later * first + pairs_among(later) + first + std::min(i, j)], first + j);
       }
-      gradient.write(0, out, field.stride, examples, width);
     }
+    asm("" ::: "memory");  // Else the compiler keeps each factor for its second use, and spills.
+  }
+  const T* row = upstream + pairs_among(first + tile) + first;
+  for (int64_t other = first + tile; other < count; row += other++) {
+#pragma GCC unroll 6
+    for (int64_t i = 0; i < tile; ++i) {
+      add(i, row[i], other);
+    }
+  }
+#pragma GCC unroll 12
+  for (int64_t k = 0; k < tile * vectors; ++k) {
+    write(first + k / vectors, k % vectors, sums[k]);
   }
 }
 
-template <typename Args, typename Body>
-void for_examples(const Args& args, const Body& body) {
-  parallel_for(args.examples, std::ssize(args.fields) * args.width, body);
+/// `vectors` vectors from `column` on, of which the last has `lanes` lanes.
+template <int64_t vectors, typename T, typename Lanes>
+C10_NOINLINE void backward_columns(const PairProductsBackwardArgs args, int64_t example,
+                                   int64_t column, Lanes lanes, Vec<T>* columns) {
+  constexpr int64_t kAhead = 5;
+  const int64_t count = std::ssize(args.fields);
+  const auto lanes_of = [&](int64_t v) { return v + 1 < vectors ? kLanes<T> : int64_t{lanes}; };
+  for (int64_t i = 0; i < count; ++i) {
+    const T* values = values_of<T>(args.fields[i], example) + column;
+#pragma GCC unroll 2
+    for (int64_t v = 0; v < vectors; ++v) {
+      columns[i * vectors + v] = Vec<T>::loadu(values + v * kLanes<T>, lanes_of(v));
+    }
+  }
+  const T* upstream = static_cast<const T*>(args.grad_out) + example * args.stride;
+  const int64_t share = args.stride / count + 1;
+  const auto write = [&](int64_t i, int64_t v, Vec<T> sum) __attribute__((always_inline)) {
+    const Field field = args.fields[i];
+    T* out = static_cast<T*>(field.gradient) + example * field.stride + column;
+    sum.store(out + v * kLanes<T>, lanes_of(v));
+    if (v == 0) {  // No processor follows so many streams.
+      __builtin_prefetch(out + kAhead * field.stride);
+      __builtin_prefetch(values_of<T>(field, example + kAhead) + column);
+      __builtin_prefetch(upstream + kAhead * args.stride + i * share);
+    }
+  };
+  int64_t first = 0;
+  for (; first + kTileGradients <= count; first += kTileGradients) {
+    sum_gradients<kTileGradients, vectors>(upstream, columns, count, first, write);
+  }
+  if (first + kTileGradients / 2 <= count) {
+    sum_gradients<kTileGradients / 2, vectors>(upstream, columns, count, first, write);
+    first += kTileGradients / 2;
+  }
+  for (; first < count; ++first) {
+    sum_gradients<1, vectors>(upstream, columns, count, first, write);
+  }
+}
+
+template <typename T>
+void backward(const PairProductsBackwardArgs args, int64_t begin, int64_t end) {
+  constexpr std::integral_constant<int64_t, kLanes<T>> kAllLanes;
+  std::vector<Vec<T>> columns(args.fields.size() * kTileVectors);
+  for (int64_t example = begin; example < end; ++example) {
+    int64_t column = 0;
+    for (; column + kTileVectors * kLanes<T> <= args.width; column += kTileVectors * kLanes<T>) {
+      backward_columns<kTileVectors, T>(args, example, column, kAllLanes, columns.data());
+    }
+    for (; column < args.width; column += kLanes<T>) {
+      backward_columns<1, T>(args, example, column, std::min(kLanes<T>, args.width - column),
+                             columns.data());
+    }
+  }
 }
 
 }  // namespace
@@ -165,14 +236,16 @@ void for_examples(const Args& args, const Body& body) {
 template <>
 void run_cpu<kIsa>(const PairProductsArgs& args) {
   dispatch_math(args.dtype, [&]<typename T>() {
-    for_examples(args, [&](int64_t begin, int64_t end) { forward<T>(args, begin, end); });
+    parallel_for_pieces(args.examples, kLanes<T>, std::ssize(args.fields) * args.width,
+                        [&](int64_t begin, int64_t end) { forward<T>(args, begin, end); });
   });
 }
 
 template <>
 void run_cpu<kIsa>(const PairProductsBackwardArgs& args) {
   dispatch_math(args.dtype, [&]<typename T>() {
-    for_examples(args, [&](int64_t begin, int64_t end) { backward<T>(args, begin, end); });
+    parallel_for_pieces(args.examples, 1, std::ssize(args.fields) * args.width,
+                        [&](int64_t begin, int64_t end) { backward<T>(args, begin, end); });
   });
 }
 

@@ -144,7 +144,9 @@ def test_the_interaction_has_the_gradient_of_its_formula(project, fields, dim):
         torch.testing.assert_close(step, table.grad, atol=1e-6, rtol=1e-4)
 
 
-@pytest.mark.parametrize("units", [[1], [17, 33, 1], [300, 100, 1], [300, 120, 1]], ids=str)
+@pytest.mark.parametrize(
+    "units", [[1], [17, 33, 1], [129, 65, 8, 1], [300, 100, 1], [300, 120, 1]], ids=str
+)
 @pytest.mark.parametrize("count", [1, 3])
 def test_linear_maps_have_the_gradients_of_their_formula(project, units, count, threads):
     """Around the size up to which a CPU takes blocks of rows itself. The last is a part block."""
