@@ -17,5 +17,8 @@ int main(int argc, char** argv) {
     std::fprintf(stderr, "sparseloom: %s\n", ::dlerror());
     return 1;
   }
-  return reinterpret_cast<decltype(&sparseloom_main)>(entry)(argc, argv);
+  const int status = reinterpret_cast<decltype(&sparseloom_main)>(entry)(argc, argv);
+  // Torch's static destructors would spend a third of a second unregistering its operators.
+  std::fflush(nullptr);
+  std::_Exit(status);
 }

@@ -9,6 +9,9 @@ constexpr int64_t kShuffleBufferBytes = 32 << 20;
 /// With fewer, ranks that read whole chunks would get very unequal shares of a batch.
 constexpr int64_t kChunksPerRank = 4;
 
+/// Rows are gathered for several batches at once, since then they share cache lines.
+constexpr size_t kGathersPerWindow = 4;
+
 class CachedWindows {
  public:
   CachedWindows(const Cache& cache, Split split, std::optional<Random> random, int64_t skip,
@@ -86,21 +89,34 @@ class CachedWindows {
 
 }  // namespace
 
+bool Batcher::advance() {
+  while (used_ == window_.order.size()) {
+    if (finished_ = finished_ || !source_(window_); finished_) {
+      return false;
+    }
+    used_ = 0;
+  }
+  const size_t rows = std::max<size_t>(window_.order.size() / kGathersPerWindow, Cache::kChunkRows);
+  gathered_end_ = std::min(used_ + rows, window_.order.size());
+  std::vector<int32_t> own;
+  std::ranges::remove_copy(std::span(window_.order).first(gathered_end_).subspan(used_),
+                           std::back_inserter(own), Window::kElsewhere);
+  gathered_.clear();
+  gathered_.append(window_.rows, own);
+  next_gathered_ = 0;
+  return true;
+}
+
 std::optional<Rows> Batcher::next() {
   Rows batch;
-  for (whole_size_ = 0; whole_size_ < batch_size_ && !finished_;) {
-    if (used_ == window_.order.size()) {
-      finished_ = !source_(window_);
-      used_ = 0;
-      continue;
+  for (whole_size_ = 0; whole_size_ < batch_size_ && (used_ < gathered_end_ || advance());) {
+    const size_t count = std::min<size_t>(gathered_end_ - used_, batch_size_ - whole_size_);
+    const int64_t own = count - std::ranges::count(std::span(window_.order).subspan(used_, count),
+                                                   Window::kElsewhere);
+    if (own > 0) {
+      batch.append(gathered_, positions_between(next_gathered_, next_gathered_ + own));
     }
-    const size_t count = std::min<size_t>(window_.order.size() - used_, batch_size_ - whole_size_);
-    std::vector<int32_t> own;
-    std::ranges::remove_copy(std::span(window_.order).subspan(used_, count),
-                             std::back_inserter(own), Window::kElsewhere);
-    if (!own.empty()) {
-      batch.append(window_.rows, own);
-    }
+    next_gathered_ += own;
     used_ += count;
     whole_size_ += static_cast<int64_t>(count);
   }

@@ -31,11 +31,18 @@ class Batcher {
   int64_t whole_size() const { return whole_size_; }
 
  private:
+  /// Moves on to the next rows of the window, or of the next window; false at the end.
+  bool advance();
+
   WindowSource source_;
   int64_t batch_size_;
   int64_t whole_size_ = 0;
   Window window_;
+  /// Positions in the window's order: the next to use, and the end of those that were gathered.
   size_t used_ = 0;
+  size_t gathered_end_ = 0;
+  Rows gathered_;
+  int64_t next_gathered_ = 0;
   bool finished_ = false;
 };
 

@@ -98,20 +98,20 @@ class ParsedRows {
   /// The blocks of rows, with their splits assigned and `prepare` applied on another thread. The
   /// last pass frees the file as it goes.
   Prefetcher<Rows> blocks(std::function<void(Rows&)> prepare, bool is_last_pass) const {
-    return Prefetcher<Rows>(
-        [this, is_last_pass, prepare = std::move(prepare), splitter = splitter_, next = size_t{0}]() mutable {
-          std::optional<Rows> rows;
-          if (next < places_.size()) {
-            const RecordFile::Place& place = places_[next++];
-            file_.read(place, rows.emplace());
-            if (is_last_pass && next % kBlocksPerDiscard == 0) {
-              file_.discard_up_to(place);
-            }
-            splitter.assign(*rows);
-            prepare(*rows);
-          }
-          return rows;
-        });
+    return Prefetcher<Rows>([this, is_last_pass, prepare = std::move(prepare), splitter = splitter_,
+                             next = size_t{0}]() mutable {
+      std::optional<Rows> rows;
+      if (next < places_.size()) {
+        const RecordFile::Place& place = places_[next++];
+        file_.read(place, rows.emplace());
+        if (is_last_pass && next % kBlocksPerDiscard == 0) {
+          file_.discard_up_to(place);
+        }
+        splitter.assign(*rows);
+        prepare(*rows);
+      }
+      return rows;
+    });
   }
 
  private:
@@ -129,7 +129,8 @@ void add_training_files(Encoding& encoding, ChunkWriter& writer, const fs::path&
     encoding.edges = read_edges(encoding.spec.graph->edges, encoding.spec, encoding.nodes);
   }
   Learner learner(encoding, std::move(sightings));
-  for (auto blocks = parsed.blocks([](Rows&) {}, /*is_last_pass=*/false); const auto rows = blocks.next();) {
+  for (auto blocks = parsed.blocks([](Rows&) {}, /*is_last_pass=*/false);
+       const auto rows = blocks.next();) {
     learner.observe(*rows);
   }
   learner.finish();

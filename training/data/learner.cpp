@@ -1,6 +1,7 @@
 #include "training/data/learner.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "training/data/labels.h"
 
@@ -117,10 +118,15 @@ void Learner::finish() {
 }
 
 void Learner::finish_table(size_t table) {
-  const Vocabulary seen = std::exchange(sightings_.ids[table], {});
+  Vocabulary seen = std::exchange(sightings_.ids[table], {});
   std::vector<int32_t>& ids = ids_[table];
   const auto kept = positions_where(
       seen.size(), [&](int32_t id) { return ids[id] >= spec_.tables[table].min_count; });
+  if (std::ssize(kept) == seen.size() && !spec_.tables[table].padding_id) {
+    encoding_.vocabularies[table] = std::move(seen);
+    std::iota(ids.begin(), ids.end(), 1);
+    return;
+  }
   std::ranges::fill(ids, 0);
   if (const std::optional<std::string>& padding = spec_.tables[table].padding_id) {
     // It keeps a row of its own, however rare it is in training.

@@ -71,9 +71,7 @@ RowParser::Ids RowParser::single_ids(const Block& block, const std::string& colu
                     R"(: holds lists, which only a feature of "type": "bag" can read)");
   }
   Ids ids = text.cells;
-  for (std::string_view& id : ids) {
-    id = spec_.spelling.missing.id(id);
-  }
+  spec_.spelling.missing.make_ids(ids);
   return ids;
 }
 

@@ -89,11 +89,11 @@ RecordFile::Place RecordFile::append_bytes(std::string_view bytes) {
   return last_;
 }
 
-std::string RecordFile::read_bytes(const Place& place) const {
+std::unique_ptr<char[]> RecordFile::read_bytes(const Place& place) const {
   if (place.offset < 0 || place.size < 0 || place.size > size_ - place.offset) {
     damaged(name_);
   }
-  std::string bytes(place.size, '\0');
+  auto bytes = std::make_unique_for_overwrite<char[]>(place.size);
   for (int64_t done = 0; done < place.size;) {
     const ssize_t count = pread(*descriptor_, &bytes[done], place.size - done, place.offset + done);
     if (count <= 0) {
@@ -101,7 +101,7 @@ std::string RecordFile::read_bytes(const Place& place) const {
     }
     done += count;
   }
-  if (hash_bytes(bytes) != place.checksum) {
+  if (hash_bytes({bytes.get(), static_cast<size_t>(place.size)}) != place.checksum) {
     damaged(name_);
   }
   return bytes;

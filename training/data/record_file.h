@@ -32,12 +32,12 @@ class RecordFile {
   /// May be called from several threads.
   template <typename... T>
   void read(const Place& place, T&... values) const {
-    const std::string bytes = read_bytes(place);
-    ArchiveReader{bytes}(values...);
+    const std::unique_ptr<char[]> bytes = read_bytes(place);
+    ArchiveReader({bytes.get(), static_cast<size_t>(place.size)})(values...);
   }
 
   /// Throws UserError if the record is damaged.
-  std::string read_bytes(const Place& place) const;
+  std::unique_ptr<char[]> read_bytes(const Place& place) const;
   /// Frees the space of a record and of all before it, where the file system can.
   void discard_up_to(const Place& place) const;
   const Place& last() const { return last_; }

@@ -3,11 +3,13 @@
 import gzip
 import io
 import json
+import random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import sparseloom as sl
 from data_support import to_csv
 from support import real_data
 
@@ -223,3 +225,37 @@ def test_a_run_remembers_how_a_column_is_spelled(work, feature, cells, two_readi
         said.append(work.run("predict", "run", "--data=new.csv", "--output=-"))
     assert said[0] == said[1]
     assert "was written in the training data" in work.stderr
+
+
+PLAIN_CELLS = ["", " ", "a", " b ", "\xa0", "NA", "é", "c" * 16, "d" * 17, "e" * 300, "x", "z"]
+ODD_LINES = ["", ",,,", " , ,\t,", "x,w,y,z", ",,", "a,b,1,c,d"]
+
+
+@pytest.mark.parametrize("odd_line", [None, *ODD_LINES])
+def test_a_file_reads_alike_with_and_without_a_quote(work, odd_line):
+    """Only a file without quotes is split by our own code."""
+    pick = random.Random(odd_line or 0).choice
+    lines = [
+        ",".join([pick(PLAIN_CELLS), pick(PLAIN_CELLS), pick("01"), pick(PLAIN_CELLS)])
+        for _ in range(500)
+    ]
+    if odd_line is not None:
+        lines.insert(400, odd_line)
+    features = {"x": {"table": "t"}, "z": {"table": "t"}, "again": {"column": "z", "table": "u"}}
+    outcomes = []
+    for last_line in ("a,b,1,c", '"a",b,1,c'):
+        work.write("data.csv", "\n".join(["x,w,y,z", *lines, last_line, ""]))
+        read = work.refusal if odd_line == ODD_LINES[-1] else work.preview
+        outcomes.append((read(features), work.stderr))
+    assert outcomes[0] == outcomes[1]
+
+
+def test_a_quote_does_not_change_which_row_an_id_gets(work):
+    lines = "".join(f"{i // 50_000},{i % 7 + 5},{i % 2}\n" for i in range(150_000))
+    config = work.configure({"a": {"table": "t"}, "b": {"table": "t"}})
+    ids = []
+    for first in ("0", '"0"'):
+        work.write("data.csv", f"a,b,y\n{first},5,1\n{lines}")
+        work.run("train", config, "--out=run", "--overwrite", "--set=train.max_steps=1")
+        ids.append(sl.load("run").table("t")[0])
+    assert ids[0] == ids[1]

@@ -27,6 +27,15 @@ void for_each_cell(const BlockParser& parser, int column, const Visit& visit) {
   });
 }
 
+/// Up to `count` whole lines.
+std::string_view first_lines(std::string_view text, int64_t count) {
+  size_t size = 0;
+  for (size_t end = 0; count > 0 && (end = text.find('\n', size)) != text.npos; --count) {
+    size = end + 1;
+  }
+  return text.substr(0, size);
+}
+
 class CsvReader final : public FileReader {
  public:
   CsvReader(TextFile text, const FileOptions& options, const std::vector<ColumnRequest>& requests)
@@ -81,7 +90,8 @@ class CsvReader final : public FileReader {
 
   /// Consumes the whole lines that are pending, if there are some and all are plain.
   std::optional<Block> split_if_plain(const std::vector<int>& positions) {
-    const std::string_view lines = text_.pending().substr(0, text_.pending().rfind('\n') + 1);
+    // Ids are numbered block by block, so a block ends where Arrow would end it.
+    const std::string_view lines = first_lines(text_.pending(), arrow::csv::kMaxParserNumRows);
     if (lines.empty() || (options_.quoting && lines.find(options_.quote_char) != lines.npos)) {
       return std::nullopt;
     }

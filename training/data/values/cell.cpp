@@ -62,7 +62,17 @@ MissingValues::MissingValues()
 MissingValues::MissingValues(std::vector<std::string> spellings)
     : spellings_(std::move(spellings)) {
   for (const std::string& spelling : spellings_) {
-    first_bytes_.set(static_cast<unsigned char>(spelling[0]));
+    first_bytes_[static_cast<unsigned char>(spelling[0])] = true;
+  }
+}
+
+void MissingValues::make_ids(std::span<std::string_view> cells) const {
+  std::array<bool, 256> may_change = first_bytes_;
+  may_change['T'] = may_change['F'] = true;
+  for (std::string_view& cell : cells) {
+    if (cell.empty() || may_change[static_cast<unsigned char>(cell[0])]) {
+      cell = id(cell);
+    }
   }
 }
 

@@ -1,8 +1,9 @@
 // The spellings of a cell's text.
 #pragma once
 
-#include <bitset>
+#include <array>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -67,12 +68,14 @@ class MissingValues {
     }
     return cell == "False" || cell == "FALSE" ? "false" : cell;
   }
+  /// The same for many cells, in place.
+  void make_ids(std::span<std::string_view> cells) const;
 
  private:
   bool is_listed(std::string_view cell) const;
 
   std::vector<std::string> spellings_;
-  std::bitset<256> first_bytes_;
+  std::array<bool, 256> first_bytes_{};  // of the spellings
 };
 
 }  // namespace sparseloom::training

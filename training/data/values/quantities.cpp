@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <limits>
+#include <span>
 
 #include "training/data/values/date.h"
 #include "training/data/values/number.h"
@@ -143,8 +144,9 @@ std::vector<double> QuantityReader::read(const Block& block, size_t column, Quan
           .first->second;
 
   std::vector<double> values(block.size(), NAN);
-  for (size_t row = 0; row < values.size(); ++row) {
-    const std::string_view cell = block.columns[column].cells[row];
+  const std::span<const std::string_view> cells = block.columns[column].cells;
+  for (size_t row = 0, rows = values.size(); row < rows; ++row) {
+    const std::string_view cell = cells[row];
     if (spelling_.missing.contains(cell)) {
       continue;
     }
