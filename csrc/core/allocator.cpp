@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
+#include <cstring>
 #include <deque>
 #include <mutex>
 #include <unordered_map>
@@ -135,6 +136,19 @@ class ResultAllocator final : public c10::Allocator {
 }  // namespace
 
 c10::Allocator* result_allocator() { return &ResultAllocator::instance(); }
+
+void move_bytes(void* target, void* source, size_t bytes) {
+  for (size_t done = 0; done < bytes;) {
+    char* from = static_cast<char*>(source) + done;
+    const size_t size =
+        std::min(kHugePage - reinterpret_cast<uintptr_t>(from) % kHugePage, bytes - done);
+    std::memcpy(static_cast<char*>(target) + done, from, size);
+    if (size == kHugePage) {
+      madvise(from, size, MADV_DONTNEED);
+    }
+    done += size;
+  }
+}
 
 std::shared_ptr<void> scratch_bytes(size_t bytes) {
   const auto memory = std::make_shared<c10::DataPtr>(result_allocator()->allocate(bytes));

@@ -9,4 +9,7 @@ namespace sparseloom {
 /// in all, and only while results of that size keep being asked for.
 c10::Allocator* result_allocator();
 
+/// Like `memcpy`, but gives the source's pages back as it goes, so that little is held twice.
+void move_bytes(void* target, void* source, size_t bytes);
+
 }  // namespace sparseloom

@@ -44,6 +44,24 @@ Bags Bags::from_sparse(const at::Tensor& sparse) {
   return {coo.values(), std::move(offsets), {}, shape};
 }
 
+Bags Bags::from_nested(const at::Tensor& ids, const at::Tensor& weights) {
+  TORCH_CHECK(ids.dim() == 2, "Bags.from_nested: ids must have two dimensions, but have ",
+              ids.dim());
+  return from_rows(ids.unbind(), weights.defined() ? weights.unbind() : std::vector<at::Tensor>());
+}
+
+Bags Bags::from_rows(const std::vector<at::Tensor>& ids, const std::vector<at::Tensor>& weights) {
+  TORCH_CHECK(!ids.empty(), "Bags.from_nested: ids must have at least one row");
+  TORCH_CHECK(weights.empty() || std::ranges::equal(ids, weights, &at::Tensor::is_same_size),
+              "Bags.from_nested: each row of weights must be as long as its row of ids");
+  std::vector<int64_t> offsets{0};
+  for (const at::Tensor& row : ids) {
+    offsets.push_back(offsets.back() + row.numel());
+  }
+  return {at::cat(ids), at::tensor(offsets, ids.front().options().dtype(at::kLong)),
+          weights.empty() ? at::Tensor() : at::cat(weights)};
+}
+
 at::Tensor Bags::lengths() const {
   TORCH_CHECK(offsets.defined(), "Bags.lengths: a plain tensor of ids has no bags");
   return shape.empty() ? offsets.diff() : offsets.diff().view(shape);

@@ -29,6 +29,12 @@ struct Bags {
   /// Floating values are weights, and their columns are the ids.
   static Bags from_sparse(const at::Tensor& sparse);
 
+  /// One bag for each row of a nested tensor of shape `[batch, ragged]`.
+  static Bags from_nested(const at::Tensor& ids, const at::Tensor& weights = {});
+  /// The same from its rows.
+  static Bags from_rows(const std::vector<at::Tensor>& ids,
+                        const std::vector<at::Tensor>& weights = {});
+
   at::Tensor lengths() const;
 
   /// The `bags x entries` matrix that says which rows of an unpooled feature belong to which bag.

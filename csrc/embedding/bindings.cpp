@@ -283,6 +283,10 @@ TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
                                      const std::vector<std::vector<double>>& weights) {
     return to_tuple(Bags::from_lists(ids, weights));
   });
+  library.def("_bags_from_rows",
+              [](const std::vector<at::Tensor>& ids, const std::vector<at::Tensor>& weights) {
+                return to_tuple(Bags::from_rows(ids, weights));
+              });
   library.def("_bags_from_sparse",
               [](const at::Tensor& sparse) { return to_tuple(Bags::from_sparse(sparse)); });
 }

@@ -13,8 +13,8 @@ EmbeddingImpl::EmbeddingImpl(const FeatureConfigs& features, const optim::Optimi
 
 EmbeddingImpl::EmbeddingImpl(const FeatureConfigs& features, const optim::Optimizer& optimizer,
                              const c10::intrusive_ptr<c10d::ProcessGroup>& group)
-    : Module("sparseloom::Embedding"),
-      engine_(std::make_shared<EmbeddingEngine>(Schema::of(features, optimizer), group)) {
+    : EmbeddingImpl() {
+  engine_ = std::make_shared<EmbeddingEngine>(Schema::of(features, optimizer), group);
   register_parameter("variable", variable());
 }
 
@@ -175,6 +175,26 @@ void EmbeddingImpl::load(torch::serialize::InputArchive& archive) {
     archive.read(name, stored[name], /*is_buffer=*/true);
   }
   load_state(stored);
+}
+
+std::shared_ptr<torch::nn::Module> EmbeddingImpl::clone(
+    const std::optional<at::Device>& device) const {
+  const std::shared_ptr<EmbeddingImpl> copy(new EmbeddingImpl);
+  copy->copy_from(*this, device);
+  return copy;
+}
+
+void EmbeddingImpl::clone_(Module& other, const std::optional<at::Device>& device) {
+  copy_from(dynamic_cast<const EmbeddingImpl&>(other), device);
+}
+
+void EmbeddingImpl::copy_from(const EmbeddingImpl& other, const std::optional<at::Device>& device) {
+  const at::NoGradGuard no_grad;
+  engine_ = std::make_shared<EmbeddingEngine>(*other.engine_);
+  engine_->move(device, std::nullopt);
+  parameters_.clear();
+  register_parameter("variable", variable(), other.variable().requires_grad());
+  train(other.is_training());
 }
 
 }  // namespace sparseloom

@@ -143,8 +143,16 @@ class EmbeddingImpl : public torch::nn::Module {
   void to(at::Device device, bool non_blocking = false) override;
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
+  /// The copy holds its tables in memory, and has no queue or gradients. Refuses a process group.
+  std::shared_ptr<Module> clone(
+      const std::optional<at::Device>& device = std::nullopt) const override;
 
  private:
+  EmbeddingImpl() : Module("sparseloom::Embedding") {}
+  /// How a `Cloneable` parent makes this a copy of `other`.
+  void clone_(Module& other, const std::optional<at::Device>& device) override;
+  void copy_from(const EmbeddingImpl& other, const std::optional<at::Device>& device);
+
   std::shared_ptr<EmbeddingEngine> engine_;
 };
 

@@ -79,6 +79,13 @@ std::vector<Table> make_tables(std::vector<TableConfig> configs, Shards* shards)
   return tables;
 }
 
+std::vector<Table> clone_tables(const EmbeddingEngine& engine) {
+  TORCH_CHECK(!engine.shards, "an Embedding with a process group cannot be cloned; use state");
+  std::vector<Table> tables;
+  std::ranges::transform(engine.tables, std::back_inserter(tables), &Table::clone);
+  return tables;
+}
+
 }  // namespace
 
 EmbeddingEngine::EmbeddingEngine(Schema schema, const c10::intrusive_ptr<c10d::ProcessGroup>& group)
@@ -87,6 +94,14 @@ EmbeddingEngine::EmbeddingEngine(Schema schema, const c10::intrusive_ptr<c10d::P
       gradients(tables),
       features_(std::move(schema.features)),
       variable_(at::zeros({1}, variable_dtype())) {}
+
+EmbeddingEngine::EmbeddingEngine(const EmbeddingEngine& other)
+    : enable_shared_from_this(other),
+      tables(clone_tables(other)),
+      gradients(tables),
+      features_(other.features_),
+      variable_(other.variable_.detach().clone()),
+      activation_dtype_(other.activation_dtype_) {}
 
 Table& EmbeddingEngine::table(const std::string& name) {
   const auto name_of = [](const Table& table) -> const std::string& { return table.config().name; };

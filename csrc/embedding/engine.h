@@ -13,6 +13,9 @@ namespace sparseloom {
 class EmbeddingEngine : public std::enable_shared_from_this<EmbeddingEngine> {
  public:
   EmbeddingEngine(Schema schema, const c10::intrusive_ptr<c10d::ProcessGroup>& group);
+  /// Copies the tables, but no enqueued batches or collected gradients.
+  EmbeddingEngine(const EmbeddingEngine& other);
+  EmbeddingEngine& operator=(const EmbeddingEngine&) = delete;
 
   Table& table(const std::string& name);
   /// Refuses a sharded table.

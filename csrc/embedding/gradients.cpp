@@ -165,12 +165,13 @@ at::Tensor Gradients::copy_pieces(const at::Tensor& variable, const Batch& batch
     const Lookup& lookup = batch.lookups[i];
     const Table& table = tables_[lookup.table];
     const std::array shape{lookup.entries.bags(), table.config().dim};
+    const bool can_keep = is_ours_alone(upstream[i]);
     at::Tensor rows = upstream[i].layout() == at::kStrided ? upstream[i] : upstream[i].to_dense();
     rows = (rows.dim() == 2 ? rows : rows.reshape(shape)).resolve_neg();
     rows = rows.stride(1) == 1 && !rows._is_zerotensor()
                ? rows
                : at::empty(shape, rows.options()).copy_(rows);
-    const at::Tensor values = empty_output(shape, table.math_options());
+    const at::Tensor values = can_keep ? rows : empty_output(shape, table.math_options());
     jobs[table.device()].push_back({lookup.entries.view(), table.config().combiner,
                                     dtype_of(values), input_of(rows), rows.stride(0), shape[1],
                                     output_of(values)});

@@ -11,18 +11,13 @@ namespace {
 
 using Kind = Initializer::Kind;
 
-float normal(uint64_t bits) {
-  return std::sqrt(-2 * std::log(uniform_float(bits >> 32))) *
-         std::cos(2 * std::numbers::pi_v<float> * uniform_float(bits));
-}
-
-/// The inverse of the distribution function is smooth between the cuts, so interpolating it errs by
-/// less than 1e-5, at a fraction of the cost of a logarithm.
+/// The standard normal distribution within `cut` of zero. The inverse of its distribution function
+/// is smooth, so interpolating that errs by less than 1e-4, at a fraction of a logarithm's cost.
 class TruncatedNormal {
  public:
-  TruncatedNormal() {
-    const double mass = std::erf(2 / std::numbers::sqrt2);
-    double x = -2;
+  explicit TruncatedNormal(double cut) {
+    const double mass = std::erf(cut / std::numbers::sqrt2);
+    double x = -cut;
     for (int i = 0; i <= kPieces; ++i) {
       const double target = mass * (2.0 * i / kPieces - 1);
       for (int newton_step = 0; newton_step < 3; ++newton_step) {
@@ -33,6 +28,7 @@ class TruncatedNormal {
     }
   }
 
+  /// Reads the lower 44 bits.
   float operator()(uint64_t bits) const {
     const float* piece = &quantiles_[(bits >> 32) % kPieces];
     return piece[0] + (piece[1] - piece[0]) * uniform_float(bits);
@@ -41,6 +37,30 @@ class TruncatedNormal {
  private:
   static constexpr int kPieces = 4096;
   std::array<float, kPieces + 1> quantiles_{};
+};
+
+/// The middle is interpolated, and the tails are drawn by Marsaglia's rejection method.
+class Normal {
+ public:
+  float operator()(uint64_t bits) const {
+    if (C10_LIKELY(bits >> (64 - kChoiceBits) >= tail_choices_)) {
+      return middle_(bits);
+    }
+    for (uint64_t attempt = 0;; ++attempt) {
+      const uint64_t more = random_bits(bits, attempt);
+      const float excess = -std::log(uniform_float(more >> 32)) / kCut;
+      if (excess * excess < -2 * std::log(uniform_float(more))) {
+        return bits % 2 == 0 ? kCut + excess : -kCut - excess;
+      }
+    }
+  }
+
+ private:
+  static constexpr float kCut = 2.5;
+  static constexpr int kChoiceBits = 20;
+
+  TruncatedNormal middle_{kCut};
+  uint64_t tail_choices_ = std::lround(std::erfc(kCut / std::numbers::sqrt2) * (1 << kChoiceBits));
 };
 
 template <typename Draw>
@@ -76,11 +96,13 @@ Kind Initializer::kind_named(std::string_view name) {
 at::Tensor initial_rows(const TableConfig& config, uint64_t seed, const at::Tensor& ids) {
   switch (config.initializer.kind) {
     case Kind::TruncatedNormal: {
-      static const TruncatedNormal truncated_normal;
+      static const TruncatedNormal truncated_normal(/*cut=*/2);
       return draw_rows(config, seed, ids, truncated_normal);
     }
-    case Kind::Normal:
+    case Kind::Normal: {
+      static const Normal normal;
       return draw_rows(config, seed, ids, normal);
+    }
     case Kind::Uniform:
       return draw_rows(config, seed, ids,
                        [](uint64_t bits) { return 2 * uniform_float(bits) - 1; });

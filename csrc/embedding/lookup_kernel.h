@@ -113,7 +113,7 @@ struct CollectJob {
   const void* upstream;  // [bags, dim], with rows `stride` apart
   int64_t stride;
   int64_t dim;
-  void* out;  // [bags, dim]
+  void* out;  // [bags, dim]; on the CPU, may be `upstream`
 
   /// Up to this, a weighted gradient cannot overflow when the feature's entries are summed.
   template <typename M>

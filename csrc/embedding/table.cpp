@@ -1,5 +1,6 @@
 #include <ATen/Functions.h>
 #include <ATen/OpMathType.h>
+#include <sparseloom/core/allocator.h>
 #include <sparseloom/core/launch.h>
 #include <sparseloom/embedding/initializer.h>
 #include <sparseloom/embedding/table.h>
@@ -32,6 +33,17 @@ at::Tensor first_rows(const at::Tensor& values, int64_t rows) {
   const auto keep_alive = [values](void* /*data*/) {};
   return at::from_blob(values.mutable_data_ptr(), with_rows(values.sizes(), rows), keep_alive,
                        values.options());
+}
+
+/// Moves the first `rows` rows into new memory for `allocated` rows.
+void reallocate(at::Tensor& values, int64_t rows, int64_t allocated) {
+  at::Tensor fresh = empty_output(with_rows(values.sizes(), allocated), values.options());
+  if (is_ours_alone(values)) {
+    move_bytes(output_of(fresh), output_of(values), values.nbytes() / values.size(0) * rows);
+  } else {
+    fresh.narrow(0, 0, rows).copy_(values.narrow(0, 0, rows));
+  }
+  values = std::move(fresh);
 }
 
 std::vector<int64_t> concatenate(std::span<const Table::State> pieces, const std::string& name) {
@@ -84,6 +96,18 @@ Table::Table(TableConfig config, int64_t seed, std::optional<Shard> shard)
   }
   config_.pretrained.reset();
   set_frozen(config_.frozen);
+}
+
+Table Table::clone() const {
+  Table copy = *this;
+  copy.config_.allocator = nullptr;
+  for (Array& array : copy.arrays_) {
+    reallocate(array.values, rows(), weights().size(0));
+  }
+  for (at::Tensor* scalar : {&copy.step_, &copy.learning_rate_, &copy.seed_}) {
+    *scalar = scalar->clone();
+  }
+  return copy;
 }
 
 TableMemory Table::allocate(const std::string& name, at::IntArrayRef sizes,
@@ -253,10 +277,7 @@ void Table::reserve(int64_t count) {
   for (Array& array : arrays_) {
     if (const int64_t allocated = array.values.size(0); allocated < std::min(count, most)) {
       const int64_t wanted = std::min(std::max(count, allocated + allocated / 2), most);
-      const at::Tensor grown =
-          empty_output(with_rows(array.values.sizes(), wanted), array.values.options());
-      grown.narrow(0, 0, rows()).copy_(array.values.narrow(0, 0, rows()));
-      array.values = grown;
+      reallocate(array.values, rows(), wanted);
     }
   }
 }

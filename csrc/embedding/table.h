@@ -43,6 +43,9 @@ class Table {
   /// Takes a checked configuration.
   Table(TableConfig config, int64_t seed, std::optional<Shard> shard = std::nullopt);
 
+  /// A copy that shares nothing, and is not mapped.
+  Table clone() const;
+
   const TableConfig& config() const { return config_; }
   const optim::Optimizer& optimizer() const { return *config_.optimizer; }
   at::Device device() const { return weights().device(); }

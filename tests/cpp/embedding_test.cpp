@@ -3,6 +3,7 @@
 #include <sparseloom/embedding/pair_products.h>
 #include <sparseloom/sparseloom.h>
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/nn/cloneable.h>
 #include <torch/serialize/archive.h>
 
 #include <sstream>
@@ -103,6 +104,50 @@ TEST(Embedding, ContinuesToTheSameBitsAfterSaving) {
       }
     }
   }
+}
+
+struct Model : torch::nn::Cloneable<Model> {
+  void reset() override {
+    embedding = register_module(
+        "embedding", one_table({.dim = 3, .dynamic = DynamicConfig{}}, optim::Adagrad{}));
+  }
+
+  Embedding embedding = nullptr;
+};
+
+TEST(Embedding, ACloneTrainsAlikeAndApart) {
+  Model model;
+  model.reset();
+  model.embedding->scale_learning_rates(100);
+  train(model.embedding, some_bags());
+  const at::Tensor before = model.embedding->table("t").clone();
+  std::vector copies{Embedding(std::dynamic_pointer_cast<EmbeddingImpl>(model.embedding->clone())),
+                     std::dynamic_pointer_cast<Model>(model.clone())->embedding};
+
+  const Bags next = Bags::from_lists({{2, 7, 8, 9}});
+  for (Embedding& copy : copies) {
+    EXPECT_TRUE(copy->parameters().at(0).is_same(copy->variable()));
+    train(copy, next);
+  }
+  EXPECT_TRUE(model.embedding->table("t").equal(before));
+  train(model.embedding, next);
+  for (const Embedding& copy : copies) {
+    for (const auto& [name, tensor] : model.embedding->state()) {
+      EXPECT_TRUE(tensor.equal(copy->state().at(name))) << name;
+    }
+  }
+}
+
+TEST(Embedding, TakesNestedTensors) {
+  const Bags expected = some_bags();
+  const auto nest = [](const at::Tensor& values) {
+    return at::_nested_tensor_from_tensor_list(values.split({3, 0, 1, 2}));
+  };
+  const Bags found = Bags::from_nested(nest(expected.ids), nest(expected.weights));
+  EXPECT_TRUE(found.ids.equal(expected.ids));
+  EXPECT_TRUE(found.offsets.equal(expected.offsets));
+  EXPECT_TRUE(found.weights.equal(expected.weights));
+  expect_error([&] { Bags::from_nested(nest(expected.ids), at::ones({4, 2})); }, "as long as");
 }
 
 TEST(Embedding, SchedulesClippingAndModes) {

@@ -55,8 +55,11 @@ class Bags:
         """From a nested tensor of shape ``[batch, ragged]``, in either layout."""
         if ids.dim() != 2:
             raise ValueError(f"Bags: nested ids must have two dimensions, but have {ids.dim()}")
-        values, offsets = _unnest(ids)
-        return Bags(values, offsets, None if weights is None else _unnest(weights)[0])
+        if _is_packed(ids) and (weights is None or _is_packed(weights)):
+            offsets = ids.offsets()  # type: ignore[attr-defined]
+            return Bags(ids.values(), offsets, None if weights is None else weights.values())
+        rows = ids.unbind(), () if weights is None else weights.unbind()
+        return Bags(*ops._bags_from_rows(*rows)[:3])
 
     @property
     def lengths(self) -> Tensor:
@@ -85,12 +88,9 @@ class Bags:
         )
 
 
-def _unnest(nested: Any) -> tuple[Tensor, Tensor]:
-    if nested.layout == torch.jagged and nested.lengths() is None:
-        return nested.values(), nested.offsets()
-    rows = nested.unbind()
-    offsets = torch.tensor([0, *map(len, rows)], device=nested.device).cumsum(0)
-    return torch.cat(rows), offsets
+def _is_packed(nested: Any) -> bool:
+    """Whether it has values and offsets already, which only Python's jagged layout can."""
+    return nested.layout == torch.jagged and nested.lengths() is None
 
 
 def to_engine_inputs(features: Any) -> tuple[dict[str, Any], ...]:

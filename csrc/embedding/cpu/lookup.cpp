@@ -225,9 +225,11 @@ bool collect(const CollectJob job, int64_t first, int64_t last) {
   for (int64_t start = first; start < last; start += kBagsPerCheck) {
     const int64_t stop = std::min(start + kBagsPerCheck, last);
     const M* upstream = static_cast<const M*>(job.upstream) + start * job.stride;
+    const int64_t size = (stop - start) * job.dim;
     const bool is_moderate =
-        job.stride == job.dim
-            ? copy_within(upstream, 0, 1, (stop - start) * job.dim, limit, out_of(start))
+        job.upstream == job.out ? are_within(upstream, size, limit)
+        : job.stride == job.dim
+            ? copy_within(upstream, 0, 1, size, limit, out_of(start))
             : copy_within(upstream, job.stride, stop - start, job.dim, limit, out_of(start));
     if (job.bags.offsets != nullptr && job.combiner != Combiner::Sum) {
       for (int64_t bag = start; bag < stop; ++bag) {

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import sparseloom as sl
-from embedding_support import assert_equals, module_of, one_table, random_bags, train_step
+from embedding_support import assert_equals, module_of, one_table, random_bags, snapshot, train_step
 
 EXTREME_IDS = [-(2**63), -2, -1, 0, 2**32, 2**63 - 1]
 
@@ -101,6 +101,17 @@ def test_growth_and_eviction_between_a_lookup_and_its_update(device):
     emb.apply_gradients()
     assert contents(emb) == {2: -13} | dict.fromkeys(range(100, 149), -2)
     assert_equals(held, [[-2], [-2]])
+
+
+@pytest.mark.parametrize("hold", [False, True])
+def test_growth_keeps_rows_that_span_many_pages(hold, device):
+    emb = module_of(sl.TableConfig(0, 100, name="t", dynamic=True), sl.optim.Adagrad(), device)
+    train_step(emb, torch.arange(20_000))
+    before, held = snapshot(emb), emb.state_dict() if hold else {}
+    train_step(emb, torch.tensor([-1]))
+    for name in ("t.weight", "t.accumulator"):
+        assert torch.equal(emb.state_dict()[name][:-1], before[name])
+        assert not hold or torch.equal(held[name], before[name])
 
 
 def test_spare_rows_are_not_saved(device):
@@ -196,6 +207,15 @@ emb.apply_gradients()
 ratio = (kilobytes("VmHWM") - idle) / 500_000
 print(ratio)
 assert ratio < 1.1
+""",
+    "a dynamic table grows without a second copy": """
+emb = make(0, dynamic=True)
+for first in range(0, 1_000_000, 4096):
+    emb({"x": torch.arange(first, first + 4096)})["x"].sum().backward()
+    emb.apply_gradients()
+    if first > 500_000:
+        ratio = (kilobytes("VmHWM") - idle) / (kilobytes("VmRSS") - idle)
+        assert ratio < 1.1, ratio
 """,
     "forgetting to apply stays bounded": """
 warnings.simplefilter("ignore")

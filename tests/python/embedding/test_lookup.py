@@ -124,6 +124,10 @@ def test_nested_and_sparse_inputs(device):
     for layout in (torch.jagged, torch.strided):
         nested = torch.nested.nested_tensor(rows, layout=layout)
         assert_equals(emb({"x": nested})["x"], [[10, 12], [0, 0], [5, 6]])
+        weights = [row.double().requires_grad_() for row in rows]
+        bags = sl.Bags.from_nested(nested, torch.nested.as_nested_tensor(weights, layout=layout))
+        emb({"x": bags})["x"].sum().backward()
+        assert_equals(torch.cat([row.grad for row in weights]), [7, 15, 11])
     id_values = torch.tensor([[1, 3], [0, 0], [0, 2]], device=device).to_sparse()
     assert_equals(emb({"x": id_values})["x"], [[10, 12], [0, 0], [5, 6]])
     dense = torch.randn(2, 3, 4, dtype=torch.float64, device=device).relu()
@@ -154,6 +158,20 @@ def test_the_caller_may_reuse_its_tensors(device):
     assert_equals(emb.table("t")[1], [1, 2])
 
 
+@pytest.mark.parametrize("held", [lambda g: g, torch.Tensor.detach, lambda g: g[1:], None])
+def test_a_gradient_that_a_hook_holds_is_neither_changed_nor_followed(held, device):
+    emb = one_table(optimizer=sl.optim.SGD(1), device=device, combiner="mean")
+    rows = emb({"x": sl.Bags.from_lists([[0], [1, 2]], device=device)})["x"]
+    seen = []
+    rows.register_hook(lambda gradient: seen.append(held(gradient)) if held else None)
+    (rows * 2).sum().backward()
+    for gradient in seen:
+        assert (gradient == 2).all()
+        gradient.zero_()
+    emb.apply_gradients()
+    assert_equals(emb.table("t"), [[-1, 0], [2, 3], [4, 5], [7, 8]])
+
+
 def test_default_initializer(device):
     torch.manual_seed(1)
     table = module_of(sl.TableConfig(20_000, 16), device=device).table("table_0")
@@ -165,6 +183,15 @@ def test_default_initializer(device):
     assert torch.equal(
         module_of(sl.TableConfig(50, 16), device=device).table("table_0"), table[:50]
     )
+
+
+def test_the_normal_initializer_has_its_middle_and_its_tails():
+    config = sl.TableConfig(250_000, 16, initializer=sl.Initializer("normal", 0, 1))
+    values = module_of(config).table("table_0").flatten()
+    edges = torch.tensor([-torch.inf, *torch.arange(-4, 4.1, 0.125), torch.inf]).double()
+    expected = len(values) * torch.special.ndtr(edges).diff()
+    found = torch.bucketize(values.double(), edges[1:-1]).bincount()
+    assert ((found - expected).abs() < 4.5 * expected.sqrt()).all()
 
 
 @pytest.mark.parametrize(
