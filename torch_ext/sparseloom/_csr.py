@@ -211,7 +211,7 @@ class CSR:
 
 
 def _checked(pattern: Pattern, values: Tensor) -> Tensor:
-    ops._csr_checked_values(*pattern._stored(), values)
+    ops._csr_checked_values.default(*pattern._stored(), values)
     return values
 
 

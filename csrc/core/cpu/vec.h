@@ -105,5 +105,11 @@ C10_ALWAYS_INLINE void prefetch(const T* data, int64_t count) {
   }
 }
 
+/// For a loop that goes through an array in order, which a processor alone follows too timidly.
+C10_ALWAYS_INLINE void prefetch_ahead(const void* position) {
+  constexpr int64_t kBytesAhead = 2048;
+  __builtin_prefetch(static_cast<const char*>(position) + kBytesAhead);
+}
+
 }  // namespace CPU_CAPABILITY
 }  // namespace sparseloom

@@ -25,12 +25,18 @@ C10_ALWAYS_INLINE at::vec::Vectorized<T> exp_lanes(at::vec::Vectorized<T> x) {
   constexpr T kRounder = T(3) * T(Bits{1} << (kMantissaBits - 1)) + (Limits::max_exponent - 1);
   constexpr T kLn2High = 0.693145751953125;  // few bits, so that multiples of it are exact
   constexpr T kLn2Low = 1.42860682030941723212e-6;
-  static constexpr auto kTaylor = [] {
-    std::array<T, std::is_same_v<T, float> ? 7 : 14> terms{1};
-    for (size_t i = 1; i < terms.size(); ++i) {
-      terms[i] = terms[i - 1] / T(i);
+  static constexpr auto kTerms = [] {
+    if constexpr (std::is_same_v<T, float>) {
+      // Of all that start with 1, these make the largest relative error least: 1e-7.
+      return std::array{1.0F,         0.999999702F,  0.499991447F,
+                        0.166676402F, 0.0418983921F, 0.00829022937F};
+    } else {
+      std::array<T, 14> taylor{1};
+      for (size_t i = 1; i < taylor.size(); ++i) {
+        taylor[i] = taylor[i - 1] / T(i);
+      }
+      return taylor;
     }
-    return terms;
   }();
 
   // e^x = 2^n * e^r, with |r| at most half of ln 2.
@@ -40,10 +46,10 @@ C10_ALWAYS_INLINE at::vec::Vectorized<T> exp_lanes(at::vec::Vectorized<T> x) {
   const Vec<T> n = rounded - Vec<T>(kRounder);
   const Vec<T> r =
       at::vec::fmadd(n, Vec<T>(-kLn2Low), at::vec::fmadd(n, Vec<T>(-kLn2High), bounded));
-  Vec<T> series(kTaylor.back());
+  Vec<T> series(kTerms.back());
 #pragma GCC unroll 16
-  for (int i = kTaylor.size() - 2; i >= 0; --i) {
-    series = at::vec::fmadd(series, r, Vec<T>(kTaylor[i]));
+  for (int i = kTerms.size() - 2; i >= 0; --i) {
+    series = at::vec::fmadd(series, r, Vec<T>(kTerms[i]));
   }
   const Vec<T> power =
       at::vec::cast<T>(at::vec::cast<Bits>(rounded) << at::vec::Vectorized<Bits>(kMantissaBits));

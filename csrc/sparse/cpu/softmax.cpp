@@ -133,8 +133,8 @@ template <typename T>
 class Buffer {
  public:
   T* scratch(const Block& block) {
-    data_.resize(std::max<size_t>(data_.size(), block.size + kPadding));
-    return data_.data();
+    data_.resize(std::max<size_t>(data_.size(), ceil_div(block.size + kPadding, kLanes<T>)));
+    return data();
   }
 
   template <typename Source>
@@ -143,7 +143,7 @@ class Buffer {
       return direct;
     }
     at::vec::convert(source + block.start, scratch(block), block.size);
-    return data_.data();
+    return data();
   }
 
   /// Calls `fill(T*)`, and sees that what it writes reaches `target`.
@@ -152,7 +152,7 @@ class Buffer {
     T* direct = in_place(block, target);
     fill(direct != nullptr ? direct : scratch(block));
     if (direct == nullptr) {
-      at::vec::convert(data_.data(), target + block.start, block.size);
+      at::vec::convert(data(), target + block.start, block.size);
     }
   }
 
@@ -168,7 +168,9 @@ class Buffer {
     }
   }
 
-  std::vector<T> data_;
+  T* data() { return reinterpret_cast<T*>(data_.data()); }
+
+  std::vector<Vec<T>> data_;
 };
 
 /// Calls `body(block, buffers...)` for every row, with three buffers that belong to the thread.
@@ -195,6 +197,13 @@ void for_each_block(const Args& args, const Body& body) {
   });
 }
 
+/// The loops that read and the loops that write all fetch ahead, so that memory is never left idle.
+template <typename T>
+C10_ALWAYS_INLINE void store_result(T* element, Vec<T> values) {
+  prefetch_ahead(element);
+  store(element, values);
+}
+
 /// The textbook form, which subtracts the row's maximum.
 template <bool log, typename T, typename Row>
 C10_NOINLINE void shifted_softmax(const Row row, const T* x, T* y) {
@@ -218,15 +227,14 @@ C10_NOINLINE void shifted_softmax(const Row row, const T* x, T* y) {
 template <typename T, typename Row>
 C10_ALWAYS_INLINE void divide(const Row& row, const T* powers, Vec<T> total, T* y) {
   if (kIsa == Isa::DEFAULT || row.end - row.begin <= 16 * kLanes<T>) {
-    return row.for_each([&](int64_t i) { store(y + i, load(powers + i) / total); });
+    return row.for_each([&](int64_t i) { store_result(y + i, load(powers + i) / total); });
   }
-  // One fused step of Newton's method makes a product with the inverse as exact as a quotient.
+  // A product with the inverse in two parts is as exact as a quotient.
   const Vec<T> inverse = Vec<T>(1) / total;
-  const Vec<T> negated = total.neg();
+  const Vec<T> rest = at::vec::fmadd(inverse, total.neg(), Vec<T>(1)) * inverse;
   row.for_each([&](int64_t i) {
     const Vec<T> power = load(powers + i);
-    const Vec<T> guess = power * inverse;
-    store(y + i, at::vec::fmadd(at::vec::fmadd(guess, negated, power), inverse, guess));
+    store_result(y + i, at::vec::fmadd(power, inverse, power * rest));
   });
 }
 
@@ -237,9 +245,7 @@ C10_NOINLINE void softmax_block(const Block block, const T* x, T* powers, T* y) 
   const Vec<T> smallest(0x1p-16);
   const Vec<T> largest(0x1p100);
   for (int64_t i = 0; i < block.size; i += kLanes<T>) {
-    // This loop is busy with arithmetic, so it fetches the next block meanwhile.
-    __builtin_prefetch(x + i + kBlockElements);
-    __builtin_prefetch(y + i + kBlockElements);
+    prefetch_ahead(x + i);
     store(powers + i, exp_lanes(load(x + i)));
   }
   block.for_each_row<T>([=](const auto& row) {
@@ -261,8 +267,12 @@ C10_NOINLINE void log_softmax_block(const Block block, const T* x, T* y) {
 template <typename T>
 C10_NOINLINE void softmax_backward_block(const Block block, const T* y, const T* g, T* grad) {
   block.for_each_row<T>([=](const auto& row) {
-    const Vec<T> dot = row.sum([&](int64_t i) { return load(y + i) * load(g + i); });
-    row.for_each([&](int64_t i) { store(grad + i, load(y + i) * (load(g + i) - dot)); });
+    const Vec<T> dot = row.sum([&](int64_t i) {
+      prefetch_ahead(y + i);
+      prefetch_ahead(g + i);
+      return load(y + i) * load(g + i);
+    });
+    row.for_each([&](int64_t i) { store_result(grad + i, load(y + i) * (load(g + i) - dot)); });
   });
 }
 
