@@ -33,14 +33,17 @@ Route deduplicate(std::span<const Entries* const> features, bool is_dynamic) {
               "Embedding: one batch must have fewer than 2^31 ids for a table");
   const at::Tensor all_ids = is_dynamic ? at::cat(ids) : at::Tensor();
   Groups groups;
-  run_cpu<Isa::DEFAULT>(GroupArgs{.sources = sources,
-                                  .groups = &groups,
-                                  .ids = static_cast<const int64_t*>(input_of(all_ids))});
+  launch_on_cpu(GroupArgs{.sources = sources,
+                          .groups = &groups,
+                          .ids = static_cast<const int64_t*>(input_of(all_ids))});
 
   const at::Tensor keys = at::empty({groups.count}, at::kLong);
   const at::Tensor positions = at::empty({entries}, at::kLong);
   std::copy_n(groups.rows.get(), groups.count, keys.mutable_data_ptr<int64_t>());
-  std::copy_n(groups.group_of.get(), entries, positions.mutable_data_ptr<int64_t>());
+  int64_t next_single = groups.repeated;
+  std::transform(groups.group_of.get(), groups.group_of.get() + entries,
+                 positions.mutable_data_ptr<int64_t>(),
+                 [&](int32_t group) { return group == Groups::kAlone ? next_single++ : group; });
   return {.keys = keys, .positions = positions.split_with_sizes(sizes)};
 }
 

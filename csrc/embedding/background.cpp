@@ -1,3 +1,4 @@
+#include <sparseloom/core/launch.h>
 #include <sparseloom/embedding/background.h>
 #include <unistd.h>
 
@@ -11,6 +12,7 @@ BackgroundWork::BackgroundWork(std::span<const Table> tables, std::span<Lookup> 
       hashes_.push_back(*std::exchange(lookup.pending_hash, std::nullopt));
     }
     if (table.device().is_cpu() && !table.config().dynamic && !table.config().frozen) {
+      work_[lookup.table].table_rows = table.rows();
       work_[lookup.table].entries.push_back(lookup.entries);
     }
   }
@@ -40,7 +42,7 @@ void BackgroundWork::group() {
     }
     if (TableGradient{sources}.entries() < INT32_MAX) {
       Groups groups;  // Kept only when whole; if memory runs out, the update tries again.
-      run_cpu<Isa::DEFAULT>(GroupArgs{sources, &groups});  // It has no use for vectors.
+      launch_on_cpu(GroupArgs{sources, &groups, work.table_rows});
       work.groups = std::move(groups);
     }
   }
@@ -68,7 +70,7 @@ const Groups* BackgroundWork::groups_of(size_t table, size_t sources) {
     return nullptr;
   }
   done_->wait();
-  return found->second.groups.starts ? &found->second.groups : nullptr;
+  return found->second.groups.rows ? &found->second.groups : nullptr;
 }
 
 }  // namespace sparseloom

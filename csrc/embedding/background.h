@@ -22,6 +22,7 @@ class BackgroundWork {
 
  private:
   struct TableWork {
+    int64_t table_rows = 0;
     std::vector<Entries> entries;
     Groups groups;
   };

@@ -14,21 +14,25 @@ struct GradientSource {
 };
 
 /// The entries that share a row, as the CPU finds them. Entries are numbered across the sources.
-/// The groups with several entries come first, and each kind is in the order of first use.
+/// The groups that may have several entries come first, and then those with one, in its order.
 struct Groups {
+  static constexpr int32_t kAlone = -2;
+
   int64_t count = 0;
-  int64_t repeated = 0;            // how many groups have several entries
-  Scratch<int64_t> rows;           // [count]
-  Scratch<int32_t> first_entries;  // [count]
-  Scratch<int32_t> starts;         // [count + 1], a running sum of sizes; null until they are found
-  Scratch<int32_t> group_of;       // [entries], or kNoRow
-  Scratch<int32_t> bag_of;         // [entries]
+  int64_t repeated = 0;       // how many groups are of the first kind
+  int64_t repeat_count = 0;   // and how many entries they have
+  Scratch<int64_t> rows;      // [count]; null until the groups are found
+  Scratch<int32_t> repeats;   // [repeat_count], the entries of the first kind, in order
+  Scratch<int32_t> singles;   // [count - repeated], those of the second
+  Scratch<int32_t> group_of;  // [entries]; kAlone for the singles, or kNoRow
+  Scratch<int32_t> bag_of;    // [entries]
 };
 
 /// For the CPU only, on the calling thread. Reads only the sources' rows and offsets.
 struct GroupArgs {
   std::span<const GradientSource> sources;
   Groups* groups;
+  int64_t table_rows = 0;        // if known
   int64_t gradient_bytes = 0;    // of one bag, if the sources' values are there to be prefetched
   const int64_t* ids = nullptr;  // [entries], to stand in for rows that are not known
 };

@@ -97,6 +97,7 @@ C10_NOINLINE void gather(const LookupJob& job, Width dim, int64_t first, int64_t
   const RowReader<T, Width> reader(job, dim);
   Math<T>* out = static_cast<Math<T>*>(job.out) + first * dim;
   for (int64_t entry = first; entry < last; ++entry, out += dim) {
+    prefetch_ahead(out);
     if (!reader.read(entry, [=](const T* row) { widen_row(row, dim, out); })) {
       std::fill_n(out, int64_t{dim}, 0);
     }
@@ -120,6 +121,7 @@ C10_ALWAYS_INLINE void sum_columns(const Rows& rows, int64_t column, Math<T>* ou
   });
 #pragma GCC unroll 8
   for (int i = 0; i < vectors; ++i) {
+    prefetch_ahead(out + column + i * kLanes<T>);
     store(out + column + i * kLanes<T>, sums[i]);
   }
 }
@@ -203,6 +205,8 @@ bool copy_within(const M* source, int64_t stride, int64_t rows, int64_t dim, M l
   for (int64_t row = 0; row < rows; ++row, source += stride, out += dim) {
     int64_t column = 0;
     for (; column + kLanes<M> <= dim; column += kLanes<M>) {
+      prefetch_ahead(source + column);
+      prefetch_ahead(out + column);
       const Vec<M> values = load(source + column);
       within = within & (values.abs() <= Vec<M>(limit));
       store(out + column, values);

@@ -39,36 +39,53 @@ C10_ALWAYS_INLINE void add_row(const M* row, M weight, int64_t dim, M* sum) {
   }
 }
 
-/// Writes the sums of the groups from `first` up to `last`, after one scan of all entries.
+/// Adds the terms of `entries` to the sums of their groups, which start with group `first`.
+template <typename M, typename Width>
+C10_NOINLINE void add_terms(std::span<const int32_t> entries, const Terms<M> terms,
+                            const int32_t* group_of, Width dim, int64_t first, M* sums) {
+  constexpr int64_t kLookahead = 4;
+  const int64_t count = std::ssize(entries);
+  const auto sum_of = [&](int64_t i) {
+    return sums + (group_of[entries[std::min(i, count - 1)]] - first) * dim;
+  };
+  M* next = count > 0 ? sum_of(0) : nullptr;
+  for (int64_t i = 0; i < count; ++i) {
+    M* sum = std::exchange(next, sum_of(i + 1));
+    if (dim * sizeof(M) > kCacheLine) {
+      prefetch(sum_of(i + kLookahead), dim);
+    }
+    add_row(terms.gradient(entries[i], dim), terms.weight(entries[i]), dim, sum);
+  }
+}
+
+/// Writes the sums of the groups from `first` up to `last`, after one scan of the repeats.
 template <typename M, typename Width>
 C10_NOINLINE void sum_groups(const TableGradient& gradient, const Groups& groups, Width dim,
                              int64_t first, int64_t last, M* sums) {
   constexpr int64_t kEntriesPerScan = 512;
-  constexpr int64_t kLookahead = 4;
   std::fill_n(sums, (last - first) * dim, 0);
   const int32_t* group_of = groups.group_of.get();
-  std::array<int32_t, kEntriesPerScan> picks;
+  const int32_t* end = groups.repeats.get();
   Terms<M> terms{.bag_of = groups.bag_of.get()};
   for (const GradientSource& source : gradient.sources) {
     terms.advance(source);
-    for (int64_t begin = terms.begin; begin < terms.end; begin += kEntriesPerScan) {
-      int64_t count = 0;
-      const int64_t end = std::min(begin + kEntriesPerScan, terms.end);
-      for_each_value(group_of, begin, end, [&](int64_t entry, int64_t group) {
-        picks[count] = static_cast<int32_t>(entry);
-        count += static_cast<uint64_t>(group - first) < static_cast<uint64_t>(last - first);
+    const int32_t* begin = end;
+    end = std::lower_bound<const int32_t*>(begin, &groups.repeats[groups.repeat_count], terms.end);
+    if (last - first == groups.repeated) {
+      add_terms({begin, end}, terms, group_of, dim, first, sums);
+      continue;
+    }
+    while (begin < end) {
+      std::array<int32_t, kEntriesPerScan> picks;
+      const int64_t scanned = std::min(end - begin, kEntriesPerScan);
+      size_t count = 0;
+      for_each_value(begin, 0, scanned, [&](int64_t /*i*/, int32_t entry) {
+        picks[count] = entry;
+        count +=
+            static_cast<uint64_t>(group_of[entry] - first) < static_cast<uint64_t>(last - first);
       });
-      const auto sum_of = [&](int64_t i) {
-        return sums + (group_of[picks[std::min(i, count - 1)]] - first) * dim;
-      };
-      M* next = count > 0 ? sum_of(0) : nullptr;
-      for (int64_t i = 0; i < count; ++i) {
-        M* sum = std::exchange(next, sum_of(i + 1));
-        if (dim * sizeof(M) > kCacheLine) {
-          prefetch(sum_of(i + kLookahead), dim);
-        }
-        add_row(terms.gradient(picks[i], dim), terms.weight(picks[i]), dim, sum);
-      }
+      add_terms({picks.data(), count}, terms, group_of, dim, first, sums);
+      begin += scanned;
     }
   }
 }
@@ -79,17 +96,19 @@ template <typename M>
 C10_NOINLINE void find_single_terms(const TableGradient& gradient, const Groups& groups,
                                     int64_t first, int64_t count, M* buffer, const M** sums) {
   const int64_t dim = gradient.dim;
-  const int32_t* entries = groups.first_entries.get() + first;
+  const int32_t* entries = groups.singles.get() + (first - groups.repeated);
   Terms<M> terms{.bag_of = groups.bag_of.get()};
   for (int64_t i = 0; const GradientSource& source : gradient.sources) {
     terms.advance(source);
-    for (; i < count && entries[i] < terms.end; ++i) {
+    const int64_t begin = i;
+    const int64_t end = std::lower_bound(entries + i, entries + count, terms.end) - entries;
+    for (; i < end; ++i) {
       sums[i] = terms.gradient(entries[i], dim);
-      if (terms.weights != nullptr) {
-        const M weight = terms.weight(entries[i]);
-        std::transform(sums[i], sums[i] + dim, buffer + i * dim, [=](M x) { return weight * x; });
-        sums[i] = buffer + i * dim;
-      }
+    }
+    for (int64_t j = begin; terms.weights != nullptr && j < end; ++j) {
+      const M weight = terms.weight(entries[j]);
+      std::transform(sums[j], sums[j] + dim, buffer + j * dim, [=](M x) { return weight * x; });
+      sums[j] = buffer + j * dim;
     }
   }
 }

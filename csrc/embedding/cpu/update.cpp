@@ -262,8 +262,14 @@ bool clips_or_decays(const optim::Common& common) {
          std::min(common.clipvalue.high, common.clip_weight_max) < optim::kInfinity;
 }
 
+/// Gives each thread a share of the repeated groups, and then one of the others.
 void for_ranges_of(const Groups& groups, int64_t dim, RangeBody body) {
-  parallel_for_rows({groups.starts.get(), false}, groups.count, dim, body);
+  const int64_t singles = groups.count - groups.repeated;
+  const int64_t entries = groups.repeat_count + singles;
+  parallel_for(entries, dim, [&](int64_t begin, int64_t end) {
+    body(groups.repeated * begin / entries, groups.repeated * end / entries);
+    body(groups.repeated + singles * begin / entries, groups.repeated + singles * end / entries);
+  });
 }
 
 void update_table(const UpdateJob& job, const Groups& groups) {
@@ -287,9 +293,10 @@ const Groups& groups_of(const TableGradient& gradient, Dtype dtype, Groups& stor
   if (gradient.groups != nullptr) {
     return *gradient.groups;
   }
-  if (!storage.starts) {
+  if (!storage.rows) {
     const int64_t element_bytes = dtype == Dtype::Float64 ? sizeof(double) : sizeof(float);
-    run_cpu<kIsa>(GroupArgs{gradient.sources, &storage, gradient.dim * element_bytes});
+    run_cpu<kIsa>(
+        GroupArgs{gradient.sources, &storage, gradient.table_rows, gradient.dim * element_bytes});
   }
   return storage;
 }

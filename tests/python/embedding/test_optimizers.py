@@ -7,6 +7,7 @@ from embedding_support import (
     TABLE,
     assert_equals,
     assert_same_bits,
+    module_of,
     one_table,
     pooled,
     random_bags,
@@ -132,6 +133,20 @@ def test_shared_table_with_many_duplicates(optimizer, dim, batch, combiner, devi
         updated = reference_update(optimizer, state[0], w.grad, *state[1:], step)
         state = [new.where(touched, old) for new, old in zip(updated, state, strict=True)]
     assert_equals(emb.table("t"), state[0])
+
+
+@pytest.mark.parametrize("rows", [31, 32, 5_000, 1_000_000])
+@pytest.mark.parametrize("count", [1, 3])
+def test_each_row_is_updated_once_with_all_its_entries(rows, count, threads, device):
+    """Around the size from which a CPU hashes rows, some of which then collide."""
+    threads(count)
+    config = sl.TableConfig(rows, 4, name="t", padding_id=1, initializer=sl.Initializer("constant"))
+    emb = module_of(config, sl.optim.Adagrad(1, initial_accumulator_value=0), device)
+    ids = torch.randint(rows, (20_000,))[(torch.rand(20_000) ** 2 * 20_000).long()]
+    ids[::7] = 1
+    train_step(emb, ids)
+    counts = ids[ids != 1].bincount(minlength=rows)
+    assert_equals(emb.state_dict()["t.accumulator"][:, 0], counts**2, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
