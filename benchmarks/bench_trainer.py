@@ -114,7 +114,8 @@ class Benchmark:
 
     def memory(self) -> None:
         """With a lighter model, whose size would only add time and a constant."""
-        settings = ["model.pairs.type=concat", "model.score.units=1", "model.bottom.units=1"]
+        concat = {"name": "x", "type": "concat", "inputs": ["bottom", *IDS]}
+        settings = [f"model.x={json.dumps(concat)}", "model.score.units=1", "model.bottom.units=1"]
         settings += [f"tables.{name}.dim=1" for name in IDS]
         shutil.rmtree(self.folder / "cache", ignore_errors=True)
         few = self.train(SMALL, *settings).bytes_beside_tables

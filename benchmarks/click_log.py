@@ -56,8 +56,7 @@ def dlrm_config(widths: Widths, train: Path, valid: Path) -> dict[str, Any]:
         },
         "model": [
             {"name": "bottom", "type": "mlp", "inputs": ["counts"], **bottom},
-            {"name": "pairs", "type": "interaction", "inputs": ["bottom", *IDS]},
-            {"name": "x", "type": "concat", "inputs": ["bottom", "pairs"]},
+            {"name": "x", "type": "interaction", "inputs": ["bottom", *IDS], "keep_first": True},
             {"name": "score", "type": "mlp", "inputs": ["x"], "units": widths.top},
         ],
         "loss": "binary_cross_entropy",

@@ -18,9 +18,9 @@ void check_pair_inputs(at::TensorList inputs) {
                     input.layout() == at::kStrided && input.dtype() == first.dtype() &&
                     input.device() == first.device(),
                 "pair_products: inputs must be [examples, ..., width] with no empty row, alike but "
-                "for their middle ",
-                "sizes, but input ", i, " is ", input.toString(), input.sizes(), " after ",
-                first.toString(), first.sizes());
+                "for their middle sizes, but input ",
+                i, " is ", input.toString(), input.sizes(), " after ", first.toString(),
+                first.sizes());
     ++i;
   }
 }
@@ -42,13 +42,19 @@ std::vector<Field> fields_of(at::TensorList inputs, at::TensorList gradients = {
 }
 
 struct PairProductsFunction : torch::autograd::Function<PairProductsFunction> {
-  static at::Tensor forward(AutogradContext* ctx, at::TensorList inputs) {
+  static at::Tensor forward(AutogradContext* ctx, at::TensorList inputs, bool keep_first) {
     ctx->save_for_backward(inputs.vec());
     const std::vector<Field> fields = fields_of(inputs);
-    const at::Tensor& like = inputs[0];
-    at::Tensor out = empty_output({like.size(0), pairs_among(std::ssize(fields))}, like.options());
-    launch(out.device(),
-           PairProductsArgs{fields, out.size(0), like.size(-1), dtype_of(out), output_of(out)});
+    const at::Tensor& first = inputs[0];
+    const int64_t kept = keep_first ? fields[0].stride : 0;
+    ctx->saved_data["kept"] = kept;
+    at::Tensor out =
+        empty_output({first.size(0), kept + pairs_among(std::ssize(fields))}, first.options());
+    launch(out.device(), PairProductsArgs{fields, out.size(0), first.size(-1), dtype_of(out),
+                                          output_of(out.slice(1, kept)), out.size(1)});
+    if (keep_first) {
+      out.slice(1, 0, kept).copy_(first.flatten(1));
+    }
     return out;
   }
 
@@ -61,21 +67,27 @@ struct PairProductsFunction : torch::autograd::Function<PairProductsFunction> {
       gradients.push_back(empty_output(input.sizes(), input.options()));
     }
     const std::vector<Field> fields = fields_of(inputs, gradients);
-    launch(grad.device(), PairProductsBackwardArgs{fields, grad.size(0), inputs[0].size(-1),
-                                                   dtype_of(grad), input_of(grad), grad.stride(0)});
+    const int64_t kept = ctx->saved_data["kept"].toInt();
+    launch(grad.device(),
+           PairProductsBackwardArgs{fields, grad.size(0), inputs[0].size(-1), dtype_of(grad),
+                                    input_of(grad.slice(1, kept)), grad.stride(0)});
+    if (kept > 0) {
+      gradients[0].flatten(1).add_(grad.slice(1, 0, kept));
+    }
+    gradients.emplace_back();
     return gradients;
   }
 };
 
 }  // namespace
 
-at::Tensor pair_products(at::TensorList inputs) {
+at::Tensor pair_products(at::TensorList inputs, bool keep_first) {
   check_pair_inputs(inputs);
   variable_list contiguous;
   for (const at::Tensor& input : inputs) {
     contiguous.push_back(input.contiguous());
   }
-  return PairProductsFunction::apply(at::TensorList(contiguous));
+  return PairProductsFunction::apply(at::TensorList(contiguous), keep_first);
 }
 
 }  // namespace sparseloom

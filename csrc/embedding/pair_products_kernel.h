@@ -24,7 +24,8 @@ struct PairProductsArgs {
   int64_t examples;
   int64_t width;
   Dtype dtype;  // Float32 or Float64
-  void* out;    // [examples, pairs]
+  void* out;    // [examples, pairs], with rows `stride` apart
+  int64_t stride;
 };
 
 struct PairProductsBackwardArgs {

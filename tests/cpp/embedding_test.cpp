@@ -211,10 +211,12 @@ TEST(PairProducts, MatchesBmm) {
       const at::Tensor many = at::randn({size + 2, size, size}, dtype).requires_grad_();
       const at::Tensor fields = at::cat({one.unsqueeze(1), many}, 1);
       const at::Tensor places = at::tril_indices(size + 1, size + 1, -1);
-      const at::Tensor expected = at::bmm(fields, fields.mT())
-                                      .flatten(1)
-                                      .index_select(1, places[0] * (size + 1) + places[1]);
-      const at::Tensor found = pair_products({one, many});
+      const at::Tensor pairs = at::bmm(fields, fields.mT())
+                                   .flatten(1)
+                                   .index_select(1, places[0] * (size + 1) + places[1]);
+      const bool keep_first = size % 3 == 1;
+      const at::Tensor expected = keep_first ? at::cat({one, pairs}, 1) : pairs;
+      const at::Tensor found = pair_products({one, many}, keep_first);
       EXPECT_TRUE(found.allclose(expected, 1e-4, 1e-4));
       const at::Tensor upstream = at::randn({size + 2, found.size(1) + 3}, dtype).slice(1, 3);
       const auto gradients = torch::autograd::grad({found}, {one, many}, {upstream});

@@ -16,8 +16,8 @@ void compare_pair_products(int64_t examples, int64_t count, int64_t width, Dtype
     fields[i] = {values.as<char>() + i * field_bytes, gradients.as<char>() + i * field_bytes,
                  count * width};
   }
-  Array out(dtype, examples * pairs);
-  expect_same(PairProductsArgs{fields, examples, width, dtype, out.data()},
+  Array out = Array::random(dtype, examples * (pairs + 2));
+  expect_same(PairProductsArgs{fields, examples, width, dtype, out.data(), pairs + 2},
               {{out, static_cast<double>(width)}});
   const Array upstream = Array::random(dtype, examples * (pairs + 3));
   expect_same(PairProductsBackwardArgs{fields, examples, width, dtype, upstream.data(), pairs + 3},

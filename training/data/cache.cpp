@@ -1,5 +1,5 @@
-// The text is parsed once, into a temporary file. One pass over that learns the encoding from the
-// training rows, and another applies it.
+// The text is parsed once, into a temporary file. The encoding is learned from the training rows,
+// and a pass over that file applies it.
 #include "training/data/cache.h"
 
 #include "training/data/graph.h"
@@ -83,16 +83,26 @@ class ChunkWriter {
 /// The training files, parsed but not yet encoded.
 class ParsedRows {
  public:
-  ParsedRows(Encoding& encoding, Sightings& sightings, const fs::path& folder)
+  /// Shows all rows to `learner`, which takes a pass of its own if splits are yet to be drawn.
+  ParsedRows(Encoding& encoding, Sightings& sightings, Learner& learner, const fs::path& folder)
       : file_(RecordFile::create(folder)), splitter_(encoding.spec) {
     RowParser parser(encoding, encoding.spec.splits[0].files, {.sightings = &sightings});
     for (Prefetcher<Rows> blocks([&] { return parser.next(); }); const auto rows = blocks.next();) {
       splitter_.count(*rows);
       places_.push_back(file_.append(*rows));
+      if (!splitter_.holds_out_rows()) {
+        learner.observe(*rows);
+      }
     }
     splitter_.plan();
     encoding.nodes = std::move(parser.nodes());
     encoding.conventions = parser.conventions();
+    if (splitter_.holds_out_rows()) {
+      for (auto again = blocks([](Rows&) {}, /*is_last_pass=*/false);
+           const auto rows = again.next();) {
+        learner.observe(*rows);
+      }
+    }
   }
 
   /// The blocks of rows, with their splits assigned and `prepare` applied on another thread. The
@@ -124,16 +134,12 @@ class ParsedRows {
 
 void add_training_files(Encoding& encoding, ChunkWriter& writer, const fs::path& folder) {
   Sightings sightings{std::vector<Vocabulary>(encoding.spec.tables.size())};
-  const ParsedRows parsed(encoding, sightings, folder);
+  Learner learner(encoding);
+  const ParsedRows parsed(encoding, sightings, learner, folder);
   if (encoding.spec.graph) {
     encoding.edges = read_edges(encoding.spec.graph->edges, encoding.spec, encoding.nodes);
   }
-  Learner learner(encoding, std::move(sightings));
-  for (auto blocks = parsed.blocks([](Rows&) {}, /*is_last_pass=*/false);
-       const auto rows = blocks.next();) {
-    learner.observe(*rows);
-  }
-  learner.finish();
+  learner.finish(std::move(sightings));
   const auto encode = [&](Rows& rows) {
     learner.renumber(rows);
     encoding.encode(rows);

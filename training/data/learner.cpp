@@ -24,18 +24,22 @@ std::span<const int32_t> ids_of(const Column& column, int32_t row) {
              : ids.subspan(column.offsets[row], column.offsets[row + 1] - column.offsets[row]);
 }
 
+/// Ids and classes are counted before it is known how many there are.
+template <typename Count>
+Count& count_of(std::vector<Count>& counts, size_t index) {
+  if (index >= counts.size()) {
+    counts.resize(index + 1);
+  }
+  return counts[index];
+}
+
 }  // namespace
 
-Learner::Learner(Encoding& encoding, Sightings sightings)
+Learner::Learner(Encoding& encoding)
     : encoding_(encoding),
       spec_(encoding.spec),
-      sightings_(std::move(sightings)),
-      quantiles_(spec_.features.size()),
-      class_counts_(sightings_.classes.size()),
-      held_out_counts_(sightings_.classes.size()) {
-  for (const Vocabulary& ids : sightings_.ids) {
-    ids_.emplace_back(ids.size());
-  }
+      ids_(spec_.tables.size()),
+      quantiles_(spec_.features.size()) {
   for (const FeatureSpec& feature : spec_.features) {
     moments_.emplace_back(feature.columns.size());
   }
@@ -56,7 +60,7 @@ void Learner::observe(const Rows& rows) {
   for (size_t row = 0; row < rows.labels.size(); ++row) {
     const bool trains = rows.splits[row] == Split::kTrain;
     if (spec_.label.has_classes() && rows.splits[row] != kNoSplit) {
-      ++(trains ? class_counts_ : held_out_counts_)[static_cast<size_t>(rows.labels[row])];
+      ++count_of(trains ? class_counts_ : held_out_counts_, static_cast<size_t>(rows.labels[row]));
     } else if (trains) {
       label_moments_.add(rows.labels[row]);
     }
@@ -71,8 +75,8 @@ void Learner::observe_feature(size_t index, const Rows& rows, std::span<const in
     const int64_t enough = spec_.tables[feature.info.table].min_count;
     const auto count = [&](std::span<const int32_t> ids) {
       for (const int32_t id : ids) {
-        if (counts[id] < enough) {
-          ++counts[id];
+        if (int32_t& seen = count_of(counts, id); seen < enough) {
+          ++seen;
         }
       }
     };
@@ -106,8 +110,12 @@ void Learner::observe_feature(size_t index, const Rows& rows, std::span<const in
   }
 }
 
-void Learner::finish() {
+void Learner::finish(Sightings sightings) {
+  sightings_ = std::move(sightings);
+  class_counts_.resize(sightings_.classes.size());
+  held_out_counts_.resize(sightings_.classes.size());
   for (size_t table = 0; table < ids_.size(); ++table) {
+    ids_[table].resize(sightings_.ids[table].size());
     finish_table(table);
   }
   for (size_t index = 0; index < spec_.features.size(); ++index) {

@@ -9,11 +9,11 @@ namespace sparseloom::training {
 /// Sees all rows of the training files through observe(), and after finish() through renumber().
 class Learner {
  public:
-  Learner(Encoding& encoding, Sightings sightings);
+  explicit Learner(Encoding& encoding);
 
   void observe(const Rows& rows);
   /// Fills in the encoding.
-  void finish();
+  void finish(Sightings sightings);
   /// Turns the numbers that ids and classes had as sightings into table rows and final classes.
   void renumber(Rows& rows) const;
 

@@ -50,7 +50,7 @@ Column RowParser::parse_feature(const Block& block, const FeatureSpec& feature) 
   }
 }
 
-std::vector<int32_t> RowParser::look_up(const FeatureSpec& feature, const Ids& ids) {
+std::vector<int32_t> RowParser::look_up(const FeatureSpec& feature, IdSpan ids) {
   const int64_t table = feature.info.table;
   const bool hashed = spec_.tables[table].hash_buckets > 0;
   if (options_.sightings != nullptr && !hashed) {
@@ -64,15 +64,13 @@ std::vector<int32_t> RowParser::look_up(const FeatureSpec& feature, const Ids& i
   return rows;
 }
 
-RowParser::Ids RowParser::single_ids(const Block& block, const std::string& column) const {
+RowParser::IdSpan RowParser::single_ids(const Block& block, const std::string& column) {
   const TextColumn& text = block.columns[position(column)];
   if (text.is_list) {
     throw UserError(block.source.file, ", column ", quote(column),
                     R"(: holds lists, which only a feature of "type": "bag" can read)");
   }
-  Ids ids = text.cells;
-  spec_.spelling.missing.make_ids(ids);
-  return ids;
+  return spec_.spelling.missing.ids(text.cells, respelled_ids_);
 }
 
 Column RowParser::parse_ids(const Block& block, const FeatureSpec& feature) {
@@ -119,7 +117,8 @@ Column RowParser::parse_cross(const Block& block, const FeatureSpec& feature) {
   std::vector<Ids> parts;
   parts.reserve(feature.columns.size());
   for (const std::string& column : feature.columns) {
-    parts.push_back(single_ids(block, column));
+    const IdSpan ids = single_ids(block, column);
+    parts.emplace_back(ids.begin(), ids.end());
   }
   CellStore crossed;
   for (size_t row = 0; row < block.size(); ++row) {

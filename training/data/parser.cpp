@@ -231,7 +231,7 @@ void RowParser::parse_nodes(const Block& block) {
     }
     return;
   }
-  const Ids ids = single_ids(block, spec_.graph->node);
+  const IdSpan ids = single_ids(block, spec_.graph->node);
   for (size_t row = 0; row < ids.size(); ++row) {
     const int32_t expected = nodes_.size();
     if (ids[row].empty() || nodes_.add(ids[row]) != expected) {

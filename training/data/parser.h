@@ -34,6 +34,7 @@ class RowParser {
 
  private:
   using Ids = std::vector<std::string_view>;
+  using IdSpan = std::span<const std::string_view>;
 
   std::vector<ColumnRequest> requests() const;
   bool reads_labels() const;
@@ -48,8 +49,9 @@ class RowParser {
   Column parse_dates(const Block& block, const FeatureSpec& feature);
   Column parse_history(const Block& block, const FeatureSpec& feature);
   Column parse_numbers(const Block& block, const FeatureSpec& feature);
-  Ids single_ids(const Block& block, const std::string& column) const;
-  std::vector<int32_t> look_up(const FeatureSpec& feature, const Ids& ids);
+  /// Valid until the next call.
+  IdSpan single_ids(const Block& block, const std::string& column);
+  std::vector<int32_t> look_up(const FeatureSpec& feature, IdSpan ids);
 
   std::vector<double> parse_labels(const Block& block);
   int32_t parse_class(const Block& block, size_t column, size_t row);
@@ -66,6 +68,7 @@ class RowParser {
   std::string name_;
   std::vector<ColumnRequest> requests_;
   QuantityReader quantities_;
+  Ids respelled_ids_;
   Vocabulary nodes_;
   std::map<std::string, int64_t> unseen_;  ///< by feature
   int64_t skipped_ = 0;

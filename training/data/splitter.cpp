@@ -5,6 +5,10 @@
 
 namespace sparseloom::training {
 
+bool Splitter::holds_out_rows() const {
+  return spec_->splits[1].fraction > 0 || spec_->splits[2].fraction > 0;
+}
+
 void Splitter::count(const Rows& rows) {
   for (int64_t row = 0; row < rows.size; ++row) {
     ++marked_[static_cast<size_t>(rows.splits[row])];

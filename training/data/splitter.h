@@ -13,6 +13,8 @@ class Splitter {
  public:
   explicit Splitter(const DataSpec& spec) : spec_(&spec), random_(spec.seed) {}
 
+  /// If not, rows have their splits from the start.
+  bool holds_out_rows() const;
   void count(const Rows& rows);
   /// Works out the sizes of the splits.
   void plan();

@@ -13,17 +13,18 @@ Forward build_interaction(LayerBuilder& layer) {
   if (stack_fields(layer.inputs()).size(1) > kMaxFields) {
     layer.refuse_inputs(concat("takes at most ", kMaxFields, " vectors"));
   }
-  return [](const Values& inputs, bool /*training*/) -> Value {
+  const bool keep_first = layer["keep_first"].boolean_or(false);
+  return [=](const Values& inputs, bool /*training*/) -> Value {
     std::vector<at::Tensor> fields;
     fields.reserve(inputs.size());
     for (const Value& input : inputs) {
       fields.push_back(input.dense.to(at::kFloat));
     }
-    return pair_products(fields);
+    return pair_products(fields, keep_first);
   };
 }
 
-const LayerType kInteractionLayer("interaction", build_interaction);
+const LayerType kInteractionLayer("interaction", build_interaction, {"keep_first"});
 
 }  // namespace
 }  // namespace sparseloom::training

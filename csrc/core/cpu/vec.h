@@ -105,6 +105,9 @@ C10_ALWAYS_INLINE void prefetch(const T* data, int64_t count) {
   }
 }
 
+/// Requests a line into L2, for a use so much later that it would not last in L1.
+C10_ALWAYS_INLINE void prefetch_far(const void* position) { __builtin_prefetch(position, 0, 2); }
+
 /// For a loop that goes through an array in order, which a processor alone follows too timidly.
 C10_ALWAYS_INLINE void prefetch_ahead(const void* position) {
   constexpr int64_t kBytesAhead = 2048;

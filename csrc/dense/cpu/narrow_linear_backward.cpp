@@ -15,7 +15,7 @@ namespace {
 using Floats = Vec<float>;
 
 constexpr int64_t kSide = 64;
-constexpr int64_t kPanelVectors = 8;
+constexpr int64_t kPanelVectors = kIsa == Isa::AVX512 ? 6 : 8;
 constexpr int64_t kPanelColumns = kPanelVectors * kLanes<float>;
 
 /// Up to `kSide` rows of a matrix with up to `kSide` columns.
@@ -120,6 +120,7 @@ C10_NOINLINE void multiply(const SparseRows& sparse, const Floats* panel, const 
       const uint64_t entry = std::countr_zero(left);
       const Floats factor(values[entry]);
       const Floats* other = panel + entry * kPanelVectors;
+      asm("" : "+r"(other));  // An address of two registers would cost Intel's cores a step more.
 #pragma GCC unroll 12
       for (int64_t i = 0; i < vectors; ++i) {
         sums[i] = at::vec::fmadd(factor, other[i], sums[i]);

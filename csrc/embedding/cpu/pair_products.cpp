@@ -58,23 +58,16 @@ class Columns {
   std::vector<Vec<T>> vectors_;
 };
 
-/// Requests some columns of the next examples, since no processor follows so many streams.
-template <typename T>
-C10_ALWAYS_INLINE void prefetch_next(const T* rows, int64_t stride, int64_t columns) {
-  for (int64_t example = kLanes<T>; example < 2 * kLanes<T>; ++example) {
-    prefetch(rows + example * stride, columns);
-  }
-}
-
 template <typename T>
 const T* values_of(const Field& field, int64_t example) {
   return static_cast<const T*>(field.values) + example * field.stride;
 }
 
 /// Writes the products of the fields from `i` on with those from `j` on, where `j < i`.
-template <typename V>
+/// Meanwhile it calls `fetch(column)` for each column.
+template <typename V, typename Fetch>
 C10_ALWAYS_INLINE void multiply_fields(const V* fields, int64_t width, int64_t i, int64_t j,
-                                       V* products) {
+                                       V* products, const Fetch& fetch) {
   V sums[kTileFields * kTileOthers];
 #pragma GCC unroll 12
   for (V& sum : sums) {
@@ -82,7 +75,8 @@ C10_ALWAYS_INLINE void multiply_fields(const V* fields, int64_t width, int64_t i
   }
   const V* left = fields + i * width;
   const V* right = fields + j * width;
-  for (const V* end = left + width; left < end; ++left, ++right) {
+  for (int64_t column = 0; column < width; ++column, ++left, ++right) {
+    fetch(column);
 #pragma GCC unroll 12
     for (int64_t k = 0; k < kTileFields * kTileOthers; ++k) {
       sums[k] =
@@ -107,22 +101,29 @@ void forward(const PairProductsArgs args, int64_t begin, int64_t end) {
   // The last tiles reach past the fields.
   Columns<T> fields((count + kTileFields + kTileOthers) * width);
   Columns<T> products(pairs_among(count + kTileFields));
+  const int64_t step =
+      kLanes<T> * kTileFields * kTileOthers / width;  // of results, for each column
   for (int64_t example = begin; example < end; example += kLanes<T>) {
     const int64_t examples = std::min(kLanes<T>, end - example);
-    T* out = static_cast<T*>(args.out) + example * pairs;
+    T* out = static_cast<T*>(args.out) + example * args.stride;
+    // No processor follows so many streams, so each tile requests a field of the next examples.
+    int64_t tile = 0;
     for (int64_t first = 0; first < count; first += kTileFields) {
       const int64_t last = std::min(first + kTileFields, count) - 1;
       for (int64_t i = first; i <= last; ++i) {
         const Field& field = args.fields[i];
         fields.read(i * width, values_of<T>(field, example), field.stride, examples, width);
-        prefetch_next(values_of<T>(field, example), field.stride, width);
-        prefetch(out + kLanes<T> * pairs_among(i), kLanes<T> * i);
       }
-      for (int64_t j = 0; j < last; j += kTileOthers) {
-        multiply_fields(fields.at(0), width, first, j, products.at(0));
+      for (int64_t j = 0; j < last; j += kTileOthers, ++tile) {
+        const T* next = values_of<T>(args.fields[tile % count], example + kLanes<T>);
+        const T* target = out + tile * width * step;
+        multiply_fields(fields.at(0), width, first, j, products.at(0), [=](int64_t column) {
+          prefetch_far(next + column * kLanes<T>);
+          prefetch_far(target + column * step);
+        });
       }
     }
-    products.write(0, out, pairs, examples, pairs);
+    products.write(0, out, args.stride, examples, pairs);
   }
 }
 
@@ -179,7 +180,6 @@ C10_ALWAYS_INLINE void sum_gradients(const T* upstream, const Vec<T>* columns, i
 template <int64_t vectors, typename T, typename Lanes>
 C10_NOINLINE void backward_columns(const PairProductsBackwardArgs args, int64_t example,
                                    int64_t column, Lanes lanes, Vec<T>* columns) {
-  constexpr int64_t kAhead = 5;
   const int64_t count = std::ssize(args.fields);
   const auto lanes_of = [&](int64_t v) { return v + 1 < vectors ? kLanes<T> : int64_t{lanes}; };
   for (int64_t i = 0; i < count; ++i) {
@@ -190,15 +190,19 @@ C10_NOINLINE void backward_columns(const PairProductsBackwardArgs args, int64_t 
     }
   }
   const T* upstream = static_cast<const T*>(args.grad_out) + example * args.stride;
+  // No processor follows so many streams. So each example requests one field of many later ones.
+  const Field wanted = args.fields[example % count];
+  const int64_t later = (example - example % count + count) * wanted.stride + column;
   const int64_t share = args.stride / count + 1;
   const auto write = [&](int64_t i, int64_t v, Vec<T> sum) __attribute__((always_inline)) {
     const Field field = args.fields[i];
     T* out = static_cast<T*>(field.gradient) + example * field.stride + column;
     sum.store(out + v * kLanes<T>, lanes_of(v));
-    if (v == 0) {  // No processor follows so many streams.
-      __builtin_prefetch(out + kAhead * field.stride);
-      __builtin_prefetch(values_of<T>(field, example + kAhead) + column);
-      __builtin_prefetch(upstream + kAhead * args.stride + i * share);
+    if (v * kLanes<T> * sizeof(T) % kCacheLine == 0) {
+      const int64_t at = later + i * wanted.stride + v * kLanes<T>;
+      prefetch_far(static_cast<const T*>(wanted.values) + at);
+      prefetch_far(static_cast<const T*>(wanted.gradient) + at);
+      prefetch_ahead(upstream + args.stride + i * share);
     }
   };
   int64_t first = 0;

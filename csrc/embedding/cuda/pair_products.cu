@@ -29,7 +29,7 @@ Fields upload_fields(const Args& args, CudaContext& context) {
 }
 
 template <typename T>
-__device__ void multiply_pair(const Fields& fields, T* out) {
+__device__ void multiply_pair(const Fields& fields, T* out, int64_t stride) {
   const int64_t pairs = pairs_among(fields.count);
   const int64_t example = thread_index() / pairs;
   const int64_t pair = thread_index() % pairs;
@@ -43,7 +43,7 @@ __device__ void multiply_pair(const Fields& fields, T* out) {
   for (int64_t column = 0; column < fields.width; ++column) {
     sum += a[column] * b[column];
   }
-  out[thread_index()] = sum;
+  out[example * stride + pair] = sum;
 }
 
 template <typename T>
@@ -73,7 +73,8 @@ void run_cuda(const PairProductsArgs& args, CudaContext& context) {
   const cuda::Fields fields = cuda::upload_fields(args, context);
   const cuda::Grid grid = cuda::grid_for(args.examples * pairs_among(fields.count));
   dispatch_math(args.dtype, [&]<typename T>() {
-    cuda::launch<cuda::multiply_pair<T>>(context, grid, fields, static_cast<T*>(args.out));
+    cuda::launch<cuda::multiply_pair<T>>(context, grid, fields, static_cast<T*>(args.out),
+                                         args.stride);
   });
 }
 

@@ -97,6 +97,10 @@ DENSE_CASES = [
         layer("y", "interaction", "user", "item", "user"),
         lambda m: torch.stack([dot(m.item, m.user), dot(m.user, m.user), dot(m.user, m.item)], 1),
     ),
+    (
+        layer("y", "interaction", "user", "item", keep_first=True),
+        lambda m: torch.cat([m.user, dot(m.item, m.user)[:, None]], 1),
+    ),
     (layer("y", "cross", "user", rank=2), cross),
     (layer("y", "attention", "item", "seen", heads=2, project=True), attention),
 ]

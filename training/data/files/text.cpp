@@ -5,6 +5,7 @@
 #include <arrow/util/compression.h>
 #include <iconv.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <fstream>
@@ -74,11 +75,17 @@ std::string first_bytes(const std::filesystem::path& file) {
 }
 
 int64_t count_lines(std::string_view text) {
+  constexpr size_t kSpan = 128;  // A count of fixed length that fits in a byte is vectorised.
   int64_t count = 0;
-  for (size_t at = text.find('\n'); at != std::string_view::npos; at = text.find('\n', at + 1)) {
-    ++count;
+  for (; text.size() >= kSpan; text.remove_prefix(kSpan)) {
+    uint8_t in_span = 0;
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kSpan; ++i) {
+      in_span += text[i] == '\n';
+    }
+    count += in_span;
   }
-  return count;
+  return count + std::ranges::count(text, '\n');
 }
 
 TextFile::TextFile(const std::filesystem::path& file, std::string encoding)

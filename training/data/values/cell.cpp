@@ -66,14 +66,21 @@ MissingValues::MissingValues(std::vector<std::string> spellings)
   }
 }
 
-void MissingValues::make_ids(std::span<std::string_view> cells) const {
+std::span<const std::string_view> MissingValues::ids(std::span<const std::string_view> cells,
+                                                     std::vector<std::string_view>& storage) const {
   std::array<bool, 256> may_change = first_bytes_;
   may_change['T'] = may_change['F'] = true;
-  for (std::string_view& cell : cells) {
-    if (cell.empty() || may_change[static_cast<unsigned char>(cell[0])]) {
-      cell = id(cell);
+  storage.clear();
+  for (size_t i = 0; i < cells.size(); ++i) {
+    const std::string_view cell = cells[i];
+    if (!cell.empty() && may_change[static_cast<unsigned char>(cell[0])] && id(cell) != cell) {
+      if (storage.empty()) {
+        storage.assign(cells.begin(), cells.end());
+      }
+      storage[i] = id(cell);
     }
   }
+  return storage.empty() ? cells : storage;
 }
 
 bool MissingValues::is_listed(std::string_view cell) const {

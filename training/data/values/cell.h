@@ -68,8 +68,9 @@ class MissingValues {
     }
     return cell == "False" || cell == "FALSE" ? "false" : cell;
   }
-  /// The same for many cells, in place.
-  void make_ids(std::span<std::string_view> cells) const;
+  /// The same for many cells. Gives the cells themselves if none changes, and else fills `storage`.
+  std::span<const std::string_view> ids(std::span<const std::string_view> cells,
+                                        std::vector<std::string_view>& storage) const;
 
  private:
   bool is_listed(std::string_view cell) const;
