@@ -10,8 +10,8 @@ struct LinearShape {
   int64_t inputs;
   int64_t outputs;
 
-  /// In the elements of `parallel_for`, each of which is worth about 16 multiply-adds.
-  int64_t row_cost() const { return ceil_div(inputs * outputs, 16); }
+  /// In the elements of `parallel_for`, each of which is worth about a vector of products.
+  int64_t row_cost() const { return inputs * ceil_div(outputs, 16); }
 };
 
 struct NarrowLinearArgs {

@@ -107,8 +107,11 @@ void Loop::train_epoch() {
                                                               .first_batch = position_.batch});
   std::optional<Prepared> current = prepare_next(stream, position_.step);
   while (current) {
+    seed(Draw::kLayers, position_.step);
+    const Output output = model_.forward(*current, /*training=*/true);
+    // Taking a batch wakes the stream's thread, and the loss leaves a core free for it.
     std::optional<Prepared> next = prepare_next(stream, position_.step + 1);
-    train_step(*current);
+    finish_step(*current, output);
     current = std::move(next);
     if (current) {
       after_step();
@@ -130,9 +133,7 @@ void Loop::seed(Draw draw, int64_t step) const {
   seed_generator(device_, settings_.seed, draw, step * ranks_.size() + ranks_.rank());
 }
 
-void Loop::train_step(const Prepared& prepared) {
-  seed(Draw::kLayers, position_.step);
-  const Output output = model_.forward(prepared, /*training=*/true);
+void Loop::finish_step(const Prepared& prepared, const Output& output) {
   const at::Tensor loss = objective_->loss(output, prepared.examples);
   if (!loss.requires_grad()) {
     throw UserError("model: the output depends on no table or parameter that can be trained");

@@ -28,7 +28,7 @@ class Loop {
   /// Stops early at the limit of steps.
   void train_epoch();
   std::optional<Prepared> prepare_next(const ExampleStream& stream, int64_t step);
-  void train_step(const Prepared& prepared);
+  void finish_step(const Prepared& prepared, const Output& output);
   void after_step();
   /// `seconds` is how long ago the latest may be.
   void checkpoint_if_due(double seconds);

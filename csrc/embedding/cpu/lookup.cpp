@@ -45,16 +45,19 @@ void for_each_piece(std::span<const Job> jobs, const Body& body) {
   for (const Job& job : jobs) {
     total += work_before(job, job.bags.count);
   }
-  parallel_for(total, 1, [&](int64_t begin, int64_t end) {
+  parallel_for_pieces(total, kGrainSize, 1, [&](int64_t begin, int64_t end) {
     for (const Job& job : jobs) {
       const auto first_bag_from = [&](int64_t work) {
         const auto bags = std::views::iota(int64_t{0}, job.bags.count);
         const auto is_before = [&](int64_t bag) { return work_before(job, bag) < work; };
         return static_cast<int64_t>(std::ranges::partition_point(bags, is_before) - bags.begin());
       };
-      body(job, first_bag_from(begin), first_bag_from(end));
-      begin -= work_before(job, job.bags.count);
-      end -= work_before(job, job.bags.count);
+      const int64_t work = work_before(job, job.bags.count);
+      if (begin < work && end > 0) {
+        body(job, first_bag_from(begin), first_bag_from(end));
+      }
+      begin -= work;
+      end -= work;
     }
   });
 }
