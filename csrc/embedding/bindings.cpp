@@ -154,21 +154,23 @@ Embedding& follow(const Self& self, const at::Tensor& variable, bool training) {
   return self->module;
 }
 
-/// `ids` has every feature; the other dictionaries have only those that use them.
-Features to_features(const TensorDict& ids, const TensorDict& offsets, const TensorDict& weights,
-                     const c10::Dict<std::string, Sizes>& shapes) {
+// A batch comes in lists, since torch throws and catches an exception for each dictionary it takes.
+/// Each feature's name and ids, and the positions of the features with bags.
+using IdLists = std::tuple<Strings, std::vector<at::Tensor>, Sizes>;
+/// The offsets, weights and shapes of those.
+using BagLists =
+    std::tuple<std::vector<at::Tensor>, std::vector<OptionalTensor>, std::vector<Sizes>>;
+
+Features to_features(const IdLists& id_lists, const BagLists& bag_lists) {
+  const auto& [names, ids, bagged] = id_lists;
+  const auto& [offsets, weights, shapes] = bag_lists;
   Features features;
-  for (const auto& item : ids) {
-    features[item.key()].ids = item.value();
+  for (size_t i = 0; i < names.size(); ++i) {
+    features[names[i]].ids = ids.at(i);
   }
-  for (const auto& item : offsets) {
-    features[item.key()].offsets = item.value();
-  }
-  for (const auto& item : weights) {
-    features[item.key()].weights = item.value();
-  }
-  for (const auto& item : shapes) {
-    features[item.key()].shape = item.value();
+  for (size_t i = 0; i < bagged.size(); ++i) {
+    Bags& bags = features[names.at(bagged[i])];
+    bags = {bags.ids, offsets.at(i), weights.at(i).value_or(at::Tensor()), shapes.at(i)};
   }
   return features;
 }
@@ -194,19 +196,17 @@ auto method(Result (EmbeddingImpl::*member)(Args...) const) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
-  using Shapes = c10::Dict<std::string, Sizes>;
   library.class_<BoundEmbedding>("Embedding")
       .def(torch::init<std::vector<Settings>, std::vector<Settings>, OptionalGroup>())
       .def("forward",
-           [](const Self& self, const at::Tensor& variable, bool training, const TensorDict& ids,
-              const TensorDict& offsets, const TensorDict& weights, const Shapes& shapes) {
-             const Features features = to_features(ids, offsets, weights, shapes);
-             return to_dict(follow(self, variable, training)->forward(features));
+           [](const Self& self, const at::Tensor& variable, bool training, const IdLists& ids,
+              const BagLists& bags) {
+             return to_dict(follow(self, variable, training)->forward(to_features(ids, bags)));
            })
       .def("enqueue",
-           [](const Self& self, const at::Tensor& variable, bool training, const TensorDict& ids,
-              const TensorDict& offsets, const TensorDict& weights, const Shapes& shapes) {
-             follow(self, variable, training)->enqueue(to_features(ids, offsets, weights, shapes));
+           [](const Self& self, const at::Tensor& variable, bool training, const IdLists& ids,
+              const BagLists& bags) {
+             follow(self, variable, training)->enqueue(to_features(ids, bags));
            })
       .def("dequeue",
            [](const Self& self, const at::Tensor& variable, bool training) {

@@ -93,30 +93,31 @@ def _is_packed(nested: Any) -> bool:
     return nested.layout == torch.jagged and nested.lengths() is None
 
 
-def to_engine_inputs(features: Any) -> tuple[dict[str, Any], ...]:
-    """Ids, offsets, weights and shapes, each by the names of the features that have them."""
+def to_engine_inputs(features: Any) -> tuple[Any, Any]:
+    """The ``IdLists`` and ``BagLists`` of csrc/embedding/bindings.cpp."""
     if not hasattr(features, "items"):
         raise TypeError(
             f"Embedding: features must map names to ids, but is {type(features).__name__}"
         )
-    ids, offsets, weights, shapes = {}, {}, {}, {}
-    for name, value in features.items():
+    names, ids, bagged, offsets, weights, shapes = [], [], [], [], [], []
+    for position, (name, value) in enumerate(features.items()):
+        names.append(name)
         if isinstance(value, Tensor):
             if value.is_nested:
                 value = Bags.from_nested(value)
             elif value.layout is not torch.strided:
                 value = Bags.from_sparse(value)
             else:
-                ids[name] = value
+                ids.append(value)
                 continue
         if not isinstance(value, Bags):
             raise TypeError(
                 f'Embedding: feature "{name}" must be a tensor or Bags, '
                 f"but is {type(value).__name__}"
             )
-        ids[name], offsets[name] = value.ids, value.offsets
-        if value.weights is not None:
-            weights[name] = value.weights
-        if value.shape is not None:
-            shapes[name] = list(value.shape)
-    return ids, offsets, weights, shapes
+        ids.append(value.ids)
+        bagged.append(position)
+        offsets.append(value.offsets)
+        weights.append(value.weights)
+        shapes.append([] if value.shape is None else list(value.shape))
+    return (names, ids, bagged), (offsets, weights, shapes)

@@ -184,7 +184,7 @@ class Embedding(nn.Module):
         self._check_for_divergence()
         return self._in_order(self._engine.dequeue(self.variable, self.training))
 
-    def _inputs(self, features: Features) -> tuple[dict[str, Any], ...]:
+    def _inputs(self, features: Features) -> tuple[Any, Any]:
         try:
             return to_engine_inputs(features)
         except Exception as error:
