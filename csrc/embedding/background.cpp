@@ -12,7 +12,7 @@ BackgroundWork::BackgroundWork(std::span<const Table> tables, std::span<Lookup> 
       hashes_.push_back(*std::exchange(lookup.pending_hash, std::nullopt));
     }
     if (table.device().is_cpu() && !table.config().dynamic && !table.config().frozen) {
-      work_[lookup.table].table_rows = table.rows();
+      work_[lookup.table].table_rows = table.config().vocabulary_size;  // Not a shard's.
       work_[lookup.table].entries.push_back(lookup.entries);
     }
   }

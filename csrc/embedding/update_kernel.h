@@ -32,7 +32,7 @@ struct Groups {
 struct GroupArgs {
   std::span<const GradientSource> sources;
   Groups* groups;
-  int64_t table_rows = 0;        // if known
+  int64_t table_rows = 0;        // which every row is below, or 0 if that is not known
   int64_t gradient_bytes = 0;    // of one bag, if the sources' values are there to be prefetched
   const int64_t* ids = nullptr;  // [entries], to stand in for rows that are not known
 };

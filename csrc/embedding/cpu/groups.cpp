@@ -6,17 +6,15 @@
 //
 // Whether a key is new is a coin toss, so the loops decide that with arithmetic and not with
 // branches. See in_fours.h for why they are many and short.
+#include <sparseloom/core/cpu/vec.h>
 #include <sparseloom/embedding/cpu/in_fours.h>
 #include <sparseloom/embedding/update_kernel.h>
 
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <utility>
 #include <vector>
-
-#ifdef CPU_CAPABILITY_AVX512
-#include <immintrin.h>
-#endif
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {
@@ -58,7 +56,7 @@ class Slots {
   C10_NOINLINE void mark(const int32_t* slots, int64_t count, const char* wanted, int64_t step) {
     uint64_t* words = words_.get();
     for_each_value(slots, 0, count, [&](int64_t /*entry*/, uint32_t slot) {
-      __builtin_prefetch(std::exchange(wanted, wanted + step), 0, /*into L2*/ 2);
+      prefetch_far(std::exchange(wanted, wanted + step));
       uint64_t& word = words[slot / kSlotsPerWord];
       const uint64_t seen = uint64_t{1} << slot % kSlotsPerWord;
       word |= seen | (word & seen) << kSlotsPerWord;

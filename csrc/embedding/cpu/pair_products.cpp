@@ -63,7 +63,7 @@ const T* values_of(const Field& field, int64_t example) {
   return static_cast<const T*>(field.values) + example * field.stride;
 }
 
-/// Writes the products of the fields from `i` on with those from `j` on, where `j < i`.
+/// Writes the products of the fields from `i` on with the earlier ones from `j` on.
 /// Meanwhile it calls `fetch(column)` for each column.
 template <typename V, typename Fetch>
 C10_ALWAYS_INLINE void multiply_fields(const V* fields, int64_t width, int64_t i, int64_t j,

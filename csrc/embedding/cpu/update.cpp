@@ -36,7 +36,7 @@ namespace {
 
 /// The gradients of one run fit in L1.
 constexpr int64_t kRunElements = 4096;
-/// Sums are made in slices that fit in L3, but in few, since each scans all entries.
+/// Sums are made in slices that fit in L3, but in few, since each scans all repeats.
 constexpr int64_t kSliceElements = int64_t{1} << 20;
 constexpr int64_t kMostSlices = 16;
 
@@ -203,38 +203,37 @@ void update_run(const UpdateJob& job, Run<M> run, c10::function_ref<void(Run<M>)
   update(run);
 }
 
+/// The groups from `first` up to `last` are all repeated or all single, here and in `write_sums`.
 template <typename M>
 void update_groups(const UpdateJob& job, const Groups& groups, int64_t first, int64_t last,
                    c10::function_ref<void(Run<M>)> update) {
   const int64_t dim = job.gradient.dim;
+  const bool are_repeated = first < groups.repeated;
   const int64_t run_rows = ceil_div(kRunElements, dim);
-  const int64_t repeated_end = std::clamp(groups.repeated, first, last);
   const int64_t slice_rows =
-      std::max(ceil_div(kSliceElements, dim), ceil_div(repeated_end - first, kMostSlices));
-  const auto buffer = make_scratch<M>(std::clamp(repeated_end - first, run_rows, slice_rows) * dim);
+      are_repeated ? std::max(ceil_div(kSliceElements, dim), ceil_div(last - first, kMostSlices))
+                   : run_rows;
+  const auto buffer = make_scratch<M>(std::min(last - first, slice_rows) * dim);
   const auto sums = std::make_unique_for_overwrite<const M*[]>(run_rows);
-  const auto update_rows = [&](int64_t group, int64_t count) {
-    const int64_t* rows = &groups.rows[group];
-    auto* weights = static_cast<M*>(job.table.weights);
-    update_run<M>(job, {count, rows, last - group, weights, rows, sums.get()}, update);
-  };
-
-  for (int64_t slice = first; slice < repeated_end; slice += slice_rows) {
-    const int64_t slice_end = std::min(slice + slice_rows, repeated_end);
-    with_width<M>(dim, [&](auto width) {
-      sum_groups(job.gradient, groups, width, slice, slice_end, buffer.get());
-    });
+  for (int64_t slice = first; slice < last; slice += slice_rows) {
+    const int64_t slice_end = std::min(slice + slice_rows, last);
+    if (are_repeated) {
+      with_width<M>(dim, [&](auto width) {
+        sum_groups(job.gradient, groups, width, slice, slice_end, buffer.get());
+      });
+    }
     const M* sum = buffer.get();
     for (int64_t group = slice; group < slice_end; group += run_rows) {
       const int64_t count = std::min(run_rows, slice_end - group);
-      std::generate_n(sums.get(), count, [&] { return std::exchange(sum, sum + dim); });
-      update_rows(group, count);
+      if (are_repeated) {
+        std::generate_n(sums.get(), count, [&] { return std::exchange(sum, sum + dim); });
+      } else {
+        find_single_terms(job.gradient, groups, group, count, buffer.get(), sums.get());
+      }
+      const int64_t* rows = &groups.rows[group];
+      auto* weights = static_cast<M*>(job.table.weights);
+      update_run<M>(job, {count, rows, last - group, weights, rows, sums.get()}, update);
     }
-  }
-  for (int64_t group = repeated_end; group < last; group += run_rows) {
-    const int64_t count = std::min(run_rows, last - group);
-    find_single_terms(job.gradient, groups, group, count, buffer.get(), sums.get());
-    update_rows(group, count);
   }
 }
 
@@ -242,15 +241,13 @@ template <typename M>
 void write_sums(const TableGradient& gradient, const Groups& groups, int64_t first, int64_t last,
                 M* sums) {
   const int64_t dim = gradient.dim;
-  const int64_t repeated_end = std::clamp(groups.repeated, first, last);
-  if (first < repeated_end) {
-    with_width<M>(dim, [&](auto width) {
-      sum_groups(gradient, groups, width, first, repeated_end, sums + first * dim);
-    });
+  M* out = sums + first * dim;
+  if (first < groups.repeated) {
+    return with_width<M>(
+        dim, [&](auto width) { sum_groups(gradient, groups, width, first, last, out); });
   }
-  std::vector<const M*> terms(last - repeated_end);
-  M* out = sums + repeated_end * dim;
-  find_single_terms(gradient, groups, repeated_end, std::ssize(terms), out, terms.data());
+  std::vector<const M*> terms(last - first);
+  find_single_terms(gradient, groups, first, last - first, out, terms.data());
   for (const M* term : terms) {
     widen_row(term, dim, std::exchange(out, out + dim));
   }
@@ -262,13 +259,37 @@ bool clips_or_decays(const optim::Common& common) {
          std::min(common.clipvalue.high, common.clip_weight_max) < optim::kInfinity;
 }
 
+/// The repeated group that `part` of `whole` of the work comes before. Both terms and rows are
+/// work, and a few rows have most terms, so this goes by a sample of each.
+int64_t repeated_group_at(const Groups& groups, int64_t part, int64_t whole) {
+  if (part == 0 || part == whole || groups.repeated == 0) {
+    return part == 0 ? 0 : groups.repeated;
+  }
+  constexpr int64_t kSamples = 128;
+  std::array<int64_t, 2 * kSamples> samples;
+  for (int64_t i = 0; i < kSamples; ++i) {
+    samples[i] = groups.repeated * i / kSamples;
+    samples[kSamples + i] = groups.group_of[groups.repeats[groups.repeat_count * i / kSamples]];
+  }
+  const auto chosen = samples.begin() + std::ssize(samples) * part / whole;
+  std::ranges::nth_element(samples, chosen);
+  return *chosen;
+}
+
 /// Gives each thread a share of the repeated groups, and then one of the others.
 void for_ranges_of(const Groups& groups, int64_t dim, RangeBody body) {
   const int64_t singles = groups.count - groups.repeated;
   const int64_t entries = groups.repeat_count + singles;
+  const auto unless_empty = [&](int64_t first, int64_t last) {
+    if (first < last) {
+      body(first, last);
+    }
+  };
   parallel_for(entries, dim, [&](int64_t begin, int64_t end) {
-    body(groups.repeated * begin / entries, groups.repeated * end / entries);
-    body(groups.repeated + singles * begin / entries, groups.repeated + singles * end / entries);
+    unless_empty(repeated_group_at(groups, begin, entries),
+                 repeated_group_at(groups, end, entries));
+    unless_empty(groups.repeated + singles * begin / entries,
+                 groups.repeated + singles * end / entries);
   });
 }
 
@@ -307,19 +328,20 @@ const Groups& groups_of(const TableGradient& gradient, Dtype dtype, Groups& stor
 template <>
 void run_cpu<kIsa>(const UpdateArgs& args) {
   const auto tables = std::ssize(args.jobs);
-  std::vector<int64_t> work_before{0};
+  int64_t total = 0;
   int64_t largest = 0;
   for (const UpdateJob& job : args.jobs) {
     const int64_t work = job.gradient.entries() * job.gradient.dim;
-    work_before.push_back(work_before.back() + work);
+    total += work;
     largest = std::max(largest, work);
   }
-  const bool threads_take_tables = largest * args.threads <= work_before.back();
+  const bool threads_take_tables = largest * args.threads <= total;
 
   std::vector<Groups> groups(tables);
-  parallel_for_rows({work_before.data(), true}, tables, 1, [&](int64_t first, int64_t last) {
+  const int64_t cost = total / std::max<int64_t>(tables, 1);
+  parallel_for_pieces(tables, 1, cost, [&](int64_t first, int64_t last) {
     // Backwards, since the rows that the lookup read last are the likeliest to be in the cache.
-    for (int64_t i = last - 1; i >= first; --i) {
+    for (int64_t i = tables - 1 - first; i >= tables - last; --i) {
       const Groups& ready = groups_of(args.jobs[i].gradient, args.jobs[i].table.dtype, groups[i]);
       if (threads_take_tables) {
         update_table(args.jobs[i], ready);

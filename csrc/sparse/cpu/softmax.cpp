@@ -197,7 +197,7 @@ void for_each_block(const Args& args, const Body& body) {
   });
 }
 
-/// The loops that read and the loops that write all fetch ahead, so that memory is never left idle.
+/// Loops that read and loops that write take turns, so both fetch ahead to keep memory busy.
 template <typename T>
 C10_ALWAYS_INLINE void store_result(T* element, Vec<T> values) {
   prefetch_ahead(element);

@@ -113,6 +113,17 @@ def test_enqueued_batches_read_the_latest_rows(group, placement):
 
 
 @every_placement
+def test_an_enqueued_batch_reaches_every_row_of_a_larger_table(group, placement):
+    zeros = sl.Initializer("constant")
+    table = sl.TableConfig(5000, 1, name="t", initializer=zeros, placement=placement)
+    emb = build({"x": sl.FeatureConfig(table)}, sl.optim.SGD(1), group)
+    emb.enqueue({"x": torch.arange(5000).repeat(2)})
+    emb.dequeue()["x"].sum().backward()
+    emb.apply_gradients()
+    assert emb.local_shard("t").allclose(torch.tensor(-2.0))
+
+
+@every_placement
 @pytest.mark.parametrize("norm_type", [2.0, float("inf")])
 def test_clipping_and_accumulation(group, placement, norm_type):
     emb, single = build_pair(placement, group, ADAGRAD)
