@@ -57,7 +57,8 @@ void take_signed_logs(std::span<double> values) {
     const double size = std::abs(zero_if_nan(value));
     const auto count = static_cast<int>(std::min<double>(size, of_count.size() - 1));
     const double log = size == count ? of_count[count] : std::log1p(size);
-    value = std::copysign(log, value) + (value - value);  // The last term keeps NaN.
+    // NOLINTNEXTLINE(misc-redundant-expression): the last term keeps NaN
+    value = std::copysign(log, value) + (value - value);
   }
 }
 

@@ -101,8 +101,8 @@ void forward(const PairProductsArgs args, int64_t begin, int64_t end) {
   // The last tiles reach past the fields.
   Columns<T> fields((count + kTileFields + kTileOthers) * width);
   Columns<T> products(pairs_among(count + kTileFields));
-  const int64_t step =
-      kLanes<T> * kTileFields * kTileOthers / width;  // of results, for each column
+  // A tile requests about as many results as it makes, in a step for each column.
+  const int64_t step = kLanes<T> * kTileFields * kTileOthers / width;
   for (int64_t example = begin; example < end; example += kLanes<T>) {
     const int64_t examples = std::min(kLanes<T>, end - example);
     T* out = static_cast<T*>(args.out) + example * args.stride;
