@@ -17,10 +17,11 @@ constexpr int64_t kBlockElements = 1024;
 /// Long sums go in parts of this many steps, which keeps their rounding error small.
 constexpr int64_t kStepsPerPart = 128;
 
-/// A row with one head: the lanes hold consecutive entries, and a reduction fills all lanes.
-template <typename T>
+/// A row with one head: the lanes hold consecutive entries, and a reduction fills all lanes. A step
+/// is two vectors, so that most rows take one, unless one vector is wide enough for that.
+template <typename T, int64_t vectors>
 struct EntryLanes {
-  static constexpr int64_t kStep = 2 * kLanes<T>;
+  static constexpr int64_t kStep = vectors * kLanes<T>;
 
   int64_t begin;
   int64_t end;
@@ -29,7 +30,9 @@ struct EntryLanes {
   C10_ALWAYS_INLINE void for_each(const Visit& visit) const {
     for (int64_t i = begin; i < end; i += kStep) {
       visit(i);
-      visit(i + kLanes<T>);
+      if constexpr (vectors == 2) {
+        visit(i + kLanes<T>);
+      }
     }
   }
 
@@ -41,13 +44,16 @@ struct EntryLanes {
       Vec<T> part(0);
       const int64_t stop = std::min(end - kStep, i + kStepsPerPart * kStep);
       for (; i < stop; i += kStep) {
-        part += term(i) + term(i + kLanes<T>);
+        part += vectors == 2 ? term(i) + term(i + kLanes<T>) : term(i);
       }
       total += part;
     }
     const auto* masks = &kLaneMasks<T, kStep>[kStep - (end - i)];
-    total +=
-        (term(i) & Vec<T>::loadu(masks)) + (term(i + kLanes<T>) & Vec<T>::loadu(masks + kLanes<T>));
+    Vec<T> last = term(i) & Vec<T>::loadu(masks);
+    if constexpr (vectors == 2) {
+      last += term(i + kLanes<T>) & Vec<T>::loadu(masks + kLanes<T>);
+    }
+    total += last;
     return Vec<T>(sum_lanes(total));
   }
 
@@ -115,8 +121,10 @@ struct Block {
     int64_t begin = 0;
     for (int64_t row = first_row; row < last_row; ++row) {
       const int64_t end = crow[row + 1] * heads - start;
-      if (heads == 1) {
-        visit(EntryLanes<T>{begin, end});
+      if (kIsa == Isa::AVX512 && heads == 1 && end - begin <= kLanes<T>) {
+        visit(EntryLanes<T, 1>{begin, end});
+      } else if (heads == 1) {
+        visit(EntryLanes<T, 2>{begin, end});
       } else {
         // The last heads go first, since their stores may spill onto the next entry's first.
         for (int64_t head = (heads - 1) / kLanes<T> * kLanes<T>; head >= 0; head -= kLanes<T>) {
