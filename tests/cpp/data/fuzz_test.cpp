@@ -101,7 +101,7 @@ std::string mutate(std::string text, Random& random) {
 class Fuzz : public FolderTest {
  protected:
   template <typename Read>
-  void fuzz(std::string_view valid, const Read& read) {
+  void fuzz(std::string_view valid, const Read& read, bool is_checksummed = false) {
     const char* setting = std::getenv("SPARSELOOM_FUZZ_ROUNDS");
     const int rounds = setting == nullptr ? 200 : std::stoi(setting);
     read(std::string(valid));
@@ -118,7 +118,8 @@ class Fuzz : public FolderTest {
       }
     }
     EXPECT_GT(refused, 0);
-    EXPECT_LT(refused, rounds);
+    // Under a checksum, only a mutation that happens to change nothing gets through.
+    EXPECT_TRUE(is_checksummed || refused < rounds);
   }
 
   void fuzz_file(const std::string& name, std::string_view valid, std::string_view config) {
@@ -171,10 +172,11 @@ TEST_F(Fuzz, StoredEncoder) {
   file.publish(folder_ / "encoder", /*durable=*/false);
   const std::string valid =
       (std::ostringstream() << std::ifstream(folder_ / "encoder").rdbuf()).str();
-  fuzz(valid, [&](const std::string& input) {
+  const auto load = [&](const std::string& input) {
     const RecordFile damaged = RecordFile::open(write("encoder", input));
     EXPECT_EQ(Encoding::load(damaged, damaged.last()).schema.features.size(), 7);
-  });
+  };
+  fuzz(valid, load, /*is_checksummed=*/true);
 }
 
 }  // namespace
