@@ -140,21 +140,25 @@ AttentionGradients attention_backward_kernel(const Pattern& pattern, const at::T
               operands.normalizer_sizes());
 
   const at::Tensor grad_q = empty_result(q.sym_sizes(), q.options());
-  const at::Tensor grad_scores = empty_result(operands.entry_sizes(), q.options());
-  at::Tensor weights = empty_result(operands.entry_sizes(), q.options());
-  if (!q.is_meta() && normalizers.numel() > 0) {
-    launch(q.device(), AttentionBackwardArgs{.inputs = operands.for_kernel().pointers(),
-                                             .out = input_of(out.contiguous()),
-                                             .normalizers = input_of(normalizers.contiguous()),
-                                             .grad_out = input_of(grad.contiguous()),
-                                             .grad_q = output_of(grad_q),
-                                             .weights = output_of(weights),
-                                             .grad_scores = output_of(grad_scores)});
+  const at::Tensor grad_k = empty_result(k.sym_sizes(), q.options());
+  const at::Tensor grad_v = empty_result(v.sym_sizes(), q.options());
+  const at::Tensor grad_bias = empty_result(bias ? operands.entry_sizes() : Shape{0}, q.options());
+  if (q.is_meta() || normalizers.numel() == 0) {
+    return {grad_q, grad_k.zero_(), grad_v.zero_(), grad_bias};
   }
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  const at::Tensor grad_v = matmul(pattern, weights, grad, /*transpose=*/true);
-  weights.reset();
-  return {grad_q, matmul(pattern, grad_scores, q * scale, /*transpose=*/true), grad_v, grad_scores};
+  const AttentionOperands ready = operands.for_kernel();
+  const Transposed columns = transposed_for_kernel(ready.pattern);
+  launch(q.device(), AttentionBackwardArgs{.inputs = ready.pointers(),
+                                           .transposed = view_of(columns.pattern),
+                                           .order = indices_of(columns.order),
+                                           .out = input_of(out.contiguous()),
+                                           .normalizers = input_of(normalizers.contiguous()),
+                                           .grad_out = input_of(grad.contiguous()),
+                                           .grad_q = output_of(grad_q),
+                                           .grad_k = output_of(grad_k),
+                                           .grad_v = output_of(grad_v),
+                                           .grad_bias = bias ? output_of(grad_bias) : nullptr});
+  return {grad_q, grad_k, grad_v, grad_bias};
 }
 
 /// Differentiates the composed form, so that the result has derivatives of its own.
@@ -210,12 +214,12 @@ struct AttentionFunction : torch::autograd::Function<AttentionFunction> {
                                      ctx->saved_data["scale"].toDouble(),
                                      ctx->saved_data["keep_scale"].toDouble()};
     const auto& [pattern, q, k, v, bias, keep, scale, keep_scale] = operands;
-    const auto [grad_q, grad_k, grad_v, grad_scores] =
+    const auto [grad_q, grad_k, grad_v, grad_bias] =
         needs_composed_backward(grads[0])
             ? attention_backward_composed(operands, grads[0])
             : attention_backward_op(pattern, q, k, v, bias, keep, scale, keep_scale, saved[5],
                                     saved[6], grads[0]);
-    return {{}, grad_q, grad_k, grad_v, bias ? grad_scores : at::Tensor(), {}, {}, {}};
+    return {{}, grad_q, grad_k, grad_v, bias ? grad_bias : at::Tensor(), {}, {}, {}};
   }
 };
 

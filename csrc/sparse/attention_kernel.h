@@ -1,6 +1,6 @@
 #pragma once
 
-#include <sparseloom/sparse/pattern_kernel.h>
+#include <sparseloom/sparse/matmul_kernel.h>
 
 namespace sparseloom {
 
@@ -31,16 +31,31 @@ struct AttentionArgs {
   void* normalizers;
 };
 
-/// The pass over rows. The gradients of `k` and `v` are then products of the transposed pattern
-/// with `grad_scores` and `weights`.
+/// Two passes. The first is over columns, where one gather of `q` and `grad_out` gives the
+/// gradients of `k`, `v` and the scores: `p * (dL/dp - grad_out[i] . out[i])`. The second is a
+/// product of the scores' gradients with `k`.
 struct AttentionBackwardArgs {
   AttentionInputs inputs;
+  PatternView transposed;
+  Indices order;  // [nnz], where each entry of `transposed` is in the pattern
   const void* out;
   const void* normalizers;
   const void* grad_out;  // like `out`
   void* grad_q;          // like `q`
-  void* weights;         // [nnz, heads], w
-  void* grad_scores;     // [nnz, heads]: p * (dL/dp - grad_out[i] . out[i]), the bias's gradient
+  void* grad_k;          // like `k`
+  void* grad_v;          // like `v`
+  void* grad_bias;       // like `bias`, or null
+
+  MatmulArgs second_pass(const void* grad_scores) const {
+    return {.pattern = inputs.pattern,
+            .heads = inputs.heads,
+            .dim = inputs.key_dim,
+            .dtype = inputs.dtype,
+            .values = grad_scores,
+            .x = inputs.k,
+            .out = grad_q,
+            .scale = inputs.scale};
+  }
 };
 
 }  // namespace sparseloom

@@ -4,7 +4,8 @@
 
 namespace sparseloom {
 
-/// `out[i] = sum over the entries e = (i, j) of values[e] * x[j]`, for each head. Floating dtypes.
+/// `out[i] = scale * sum over the entries e = (i, j) of values[e] * x[j]`, for each head. Floating
+/// dtypes.
 ///
 /// With `y`, the same pass also gives `dots[e] = y[i] . x[j]`. On a transposed pattern that is both
 /// gradients of a product for one gather of the upstream gradient.
@@ -19,6 +20,7 @@ struct MatmulArgs {
   void* out;           // [batch * rows, heads, dim]
   const void* y;       // [batch * rows, heads, dim], or null
   void* dots;          // [nnz, heads], or null
+  double scale = 1;
 };
 
 }  // namespace sparseloom

@@ -16,6 +16,7 @@ struct PatternView {
   int64_t nnz;
 
   SPARSELOOM_HOST_DEVICE int64_t flat_rows() const { return batch * rows; }
+  SPARSELOOM_HOST_DEVICE int64_t flat_columns() const { return batch * columns; }
 
   /// Where the matrix of a flat row starts in a dense operand with `batch * columns` rows.
   SPARSELOOM_HOST_DEVICE int64_t column_base(int64_t flat_row) const {

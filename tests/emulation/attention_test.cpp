@@ -49,24 +49,40 @@ void compare_attention(const TestPattern& pattern, const Options& options) {
   EXPECT_TRUE(are_close(cuda_out, out, 0.5));
 
   const Array grad = Array::random(dtype, out.size());
-  std::vector<Array> actual{{dtype, q.size()}, {dtype, keep.size()}, {dtype, keep.size()}};
+  const TestTranspose columns(pattern);
+  std::vector<Array> actual{
+      {dtype, q.size()}, {dtype, k.size()}, {dtype, v.size()}, {dtype, keep.size()}};
   std::vector<Array> expected = actual;
   const auto backward = [&](const Array& normalizers, std::vector<Array>& results) {
-    return AttentionBackwardArgs{inputs,           out.data(),        normalizers.data(),
-                                 grad.data(),      results[0].data(), results[1].data(),
-                                 results[2].data()};
+    return AttentionBackwardArgs{.inputs = inputs,
+                                 .transposed = columns.pattern.view(),
+                                 .order = columns.order.indices(),
+                                 .out = out.data(),
+                                 .normalizers = normalizers.data(),
+                                 .grad_out = grad.data(),
+                                 .grad_q = results[0].data(),
+                                 .grad_k = results[1].data(),
+                                 .grad_v = results[2].data(),
+                                 .grad_bias = bias != nullptr ? results[3].data() : nullptr};
   };
   emulate(backward(cuda_normalizers, actual));
   reference(backward(cpu_normalizers, expected));
   EXPECT_TRUE(are_close(actual[0], expected[0], 1)) << "grad_q";
-  EXPECT_TRUE(are_close(actual[1], expected[1], 0.01)) << "weights";
-  EXPECT_TRUE(are_close(actual[2], expected[2], 1)) << "grad_scores";
+  EXPECT_TRUE(are_close(actual[1], expected[1], 4)) << "grad_k";
+  EXPECT_TRUE(are_close(actual[2], expected[2], 4)) << "grad_v";
+  EXPECT_TRUE(are_close(actual[3], expected[3], 1)) << "grad_bias";
 }
 
 TEST(Attention, Thresholds) {
   compare_attention(TestPattern(among(900, 1, threshold_lengths(1))), {1, 4, 4});
   compare_attention(TestPattern(threshold_lengths(8), Dtype::Int64), {2, 16, 8});
   compare_attention(TestPattern(threshold_lengths(32), Dtype::Int32, 2), {3, 24, 40});
+}
+
+TEST(Attention, ThresholdsInColumns) {
+  compare_attention(TestTranspose(TestPattern(threshold_lengths(8))).pattern, {2, 16, 8});
+  compare_attention(TestTranspose(TestPattern(mixed_lengths(), Dtype::Int64, 2)).pattern,
+                    {3, 8, 40});
 }
 
 TEST(Attention, FeaturesAroundEachWidth) {

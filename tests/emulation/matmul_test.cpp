@@ -19,7 +19,7 @@ void compare_matmul(const TestPattern& pattern, int64_t heads, int64_t dim,
     Array dots(dtype, values.size());
     expect_same(MatmulArgs{pattern.view(), fused ? order.indices() : Indices{}, heads, dim, dtype,
                            values.data(), x.data(), out.data(), fused ? y.data() : nullptr,
-                           fused ? dots.data() : nullptr},
+                           fused ? dots.data() : nullptr, fused ? 1 : 0.5},
                 {{out, 4}, {dots, 1}});
   }
   Array out(dtype, values.size());

@@ -24,6 +24,14 @@ TestPattern::TestPattern(const Integers& lengths, Dtype index_dtype, int64_t bat
   crow.mutable_indices().set(flat_rows(), entry);
 }
 
+TestTranspose::TestTranspose(const TestPattern& original)
+    : pattern(original), order(Dtype::Int64, original.nnz) {
+  std::swap(pattern.rows, pattern.columns);
+  pattern.crow = Array(original.crow.dtype(), pattern.flat_rows() + 1);
+  reference(TransposeArgs{original.view(), pattern.crow.mutable_indices(),
+                          pattern.col.mutable_indices(), order.mutable_indices()});
+}
+
 Integers threshold_lengths(int width) {
   const int warp_depth = cuda::kWarpSize / width;
   Integers lengths = {0, 1, 2, 3, 0, 5};

@@ -25,6 +25,13 @@ struct TestPattern {
   Array col;
 };
 
+struct TestTranspose {
+  explicit TestTranspose(const TestPattern& original);
+
+  TestPattern pattern;
+  Array order;
+};
+
 /// Lengths just below, at and above each place where rows.cuh changes strategy for teams that are
 /// `width` columns wide, and some short ones. Their number is even.
 Integers threshold_lengths(int width);

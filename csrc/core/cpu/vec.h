@@ -84,6 +84,32 @@ C10_ALWAYS_INLINE T sum_lanes(at::vec::Vectorized<T> values) {
 }
 
 template <typename T>
+using Four [[gnu::vector_size(4 * sizeof(T))]] = T;
+
+/// The sums of four vectors, for little more than the cost of one. Each is added up the same way.
+template <typename T>
+C10_ALWAYS_INLINE Four<T> sum_lanes(const std::array<at::vec::Vectorized<T>, 4>& vectors) {
+  const auto& [a, b, c, d] = vectors;
+#if defined(CPU_CAPABILITY_AVX512)
+  if constexpr (std::is_same_v<T, float>) {
+    const __m512 ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
+    const __m512 cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
+    const __m512 quarters = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xEE);
+    const __m256 halves = _mm512_castps512_ps256(quarters) + _mm512_extractf32x8_ps(quarters, 1);
+    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+  }
+#elif defined(CPU_CAPABILITY_AVX2)
+  if constexpr (std::is_same_v<T, float>) {
+    const __m256 ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
+    const __m256 cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
+    const __m256 halves = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xEE);
+    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+  }
+#endif
+  return Four<T>{sum_lanes(a), sum_lanes(b), sum_lanes(c), sum_lanes(d)};
+}
+
+template <typename T>
 Math<T> dot(const T* a, const T* b, int64_t count) {
   Vec<T> lanes(0);
   int64_t i = 0;

@@ -5,39 +5,17 @@
 // keeps a tile of up to eight vectors in registers, and prefetches that tile for later entries.
 #pragma once
 
-#include <sparseloom/core/cpu/vec.h>
-#include <sparseloom/sparse/pattern_kernel.h>
+#include <sparseloom/sparse/cpu/head_groups.h>
 
+#include <cstring>
 #include <utility>
 #include <vector>
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {
 
-constexpr int64_t kChunkEntries = 32;
+constexpr int64_t kChunkEntries = 64;
 constexpr int64_t kPrefetchEntries = 16;
-
-/// One head's part of every row of a dense operand.
-template <typename T>
-struct HeadSlice {
-  const T* data;
-  int64_t row_stride;
-  int64_t dim;
-};
-
-/// A dense `[rows, heads, dim]` operand.
-template <typename T>
-struct DenseRows {
-  DenseRows(const void* data, int64_t heads, int64_t dim)
-      : data(static_cast<const T*>(data)), width(heads * dim), dim(dim) {}
-
-  HeadSlice<T> head(int64_t index) const { return {data + index * dim, width, dim}; }
-  const T* at(int64_t row, int64_t head) const { return data + row * width + head * dim; }
-
-  const T* data;
-  int64_t width;
-  int64_t dim;
-};
 
 /// `count` whole vectors at `offset`; or, for a count of 0, the `lanes` elements that are left.
 template <typename T, int count>
@@ -70,60 +48,113 @@ C10_ALWAYS_INLINE void for_each_tile(int64_t dim, const Body& body, int64_t offs
   }
 }
 
+/// Copies `offset` plus each of `count` indices from `first` on, and of the kPrefetchEntries or so
+/// that follow. Past the `total` that there are, the last one repeats.
+C10_ALWAYS_INLINE void read_indices(Indices indices, int64_t first, int64_t count, int64_t total,
+                                    int64_t offset, int64_t* __restrict out) {
+  constexpr int64_t kBlock = 16;
+  const int64_t size = ceil_div(count + kPrefetchEntries, kBlock) * kBlock;
+  const auto copy = [&](const auto* source) {
+    for (int64_t block = 0; block < size; block += kBlock) {
+      prefetch_ahead(source + block);
+      prefetch_ahead(source + block + kBlock / 2);
+#pragma GCC unroll 1  // Or it is unrolled instead of vectorised.
+      for (int64_t i = 0; i < kBlock; ++i) {
+        out[block + i] = offset + source[block + i];
+      }
+    }
+  };
+  if (C10_UNLIKELY(first + size > total)) {
+    for (int64_t i = 0; i < size; ++i) {
+      out[i] = offset + indices[std::min(first + i, total - 1)];
+    }
+  } else if (indices.is_64_bit) {
+    copy(static_cast<const int64_t*>(indices.data) + first);
+  } else {
+    copy(static_cast<const int32_t*>(indices.data) + first);
+  }
+}
+
+/// Whether a pass is the first to read a chunk's dense rows, and so prefetches later entries'.
+enum class Pass { First, Again };
+
 /// Consecutive entries of one row.
 class Chunk {
  public:
-  Chunk(const PatternView& pattern, int64_t row, int64_t first)
-      : begin(first), count(std::min(kChunkEntries, pattern.crow[row + 1] - first)) {
-    const int64_t base = pattern.column_base(row);
-    const int64_t wanted = count + kPrefetchEntries;
-    const int64_t known = std::min(wanted, pattern.nnz - begin);
-    const Indices col = pattern.col;
-    for (int64_t i = 0; i < known; ++i) {
-      rows_[i] = base + col[first + i];
-    }
-    std::fill(rows_ + known, rows_ + wanted, base);
+  Chunk(const PatternView& pattern, int64_t row, int64_t first, int64_t count)
+      : begin(first), count(count) {
+    read_indices(pattern.col, first, count, pattern.nnz, pattern.column_base(row), rows_);
   }
 
-  /// `out[i] = query . (the slice of entry i)`.
-  template <typename T>
-  C10_NOINLINE void dots(const HeadSlice<T> slice, const T* query, Math<T>* __restrict out) const {
+  /// `out[i] = query . (the slice of entry i)`. `out` has room for a whole chunk.
+  template <Pass pass = Pass::First, typename T>
+  C10_NOINLINE void dots(const HeadSlice<const T>& slice, const T* query,
+                         Math<T>* __restrict out) const {
     if (slice.dim == 0) {
       std::fill_n(out, count, 0);
     }
-    for_each_tile<T>(slice.dim, [=, this]<int n>(Tile<T, n> tile) __attribute__((always_inline)) {
+    for_each_tile<T>(slice.dim, [&]<int n>(Tile<T, n> tile) __attribute__((always_inline)) {
       constexpr int kVectors = tile.kVectors;
+      const Reader<T> rows(rows_, slice, tile.offset);
       Vec<T> held[kVectors];
       for (int v = 0; v < kVectors; ++v) {
         held[v] = tile.read(query + tile.offset, v);
       }
-      for (int64_t i = 0; i < count; ++i) {
-        prefetch(tile_of(i + kPrefetchEntries, slice, tile.offset), tile.kElements);
-        const T* row = tile_of(i, slice, tile.offset);
-        Vec<T> sum = held[0] * tile.read(row, 0);
-        for (int v = 1; v < kVectors; ++v) {
-          sum = at::vec::fmadd(held[v], tile.read(row, v), sum);
+      for (int64_t i = 0, end = count; i < end; i += 4) {
+        if (pass == Pass::First) {
+          rows.prefetch_four(i, tile.kElements);
         }
-        out[i] = tile.offset == 0 ? sum_lanes(sum) : out[i] + sum_lanes(sum);
+        std::array<Vec<T>, 4> products;
+#pragma GCC unroll 4
+        for (int j = 0; j < 4; ++j) {
+          const T* row = rows[i + j];
+          products[j] = held[0] * tile.read(row, 0);
+          for (int v = 1; v < kVectors; ++v) {
+            products[j] = at::vec::fmadd(held[v], tile.read(row, v), products[j]);
+          }
+        }
+        Four<Math<T>> sums = sum_lanes(products);
+        if (tile.offset > 0) {
+          Four<Math<T>> earlier;
+          std::memcpy(&earlier, out + i, sizeof(earlier));
+          sums += earlier;
+        }
+        std::memcpy(out + i, &sums, sizeof(sums));
       }
     });
   }
 
   /// `total += sum of weights[i] * (the slice of entry i)`.
-  template <typename T>
-  C10_NOINLINE void accumulate(HeadSlice<T> slice, const Math<T>* weights, Math<T>* total) const {
-    for_each_tile<T>(slice.dim, [=, this]<int n>(Tile<T, n> tile) __attribute__((always_inline)) {
+  template <Pass pass = Pass::First, typename T>
+  C10_NOINLINE void accumulate(const HeadSlice<const T>& slice, const Math<T>* weights,
+                               Math<T>* total) const {
+    for_each_tile<T>(slice.dim, [&]<int n>(Tile<T, n> tile) __attribute__((always_inline)) {
       constexpr int kVectors = tile.kVectors;
+      const Reader<T> rows(rows_, slice, tile.offset);
       Vec<T> sums[kVectors];
       for (int v = 0; v < kVectors; ++v) {
         sums[v] = Vec<T>(0);
       }
-      for (int64_t i = 0; i < count; ++i) {
-        prefetch(tile_of(i + kPrefetchEntries, slice, tile.offset), tile.kElements);
-        const T* row = tile_of(i, slice, tile.offset);
+      const auto add = [&](int64_t i) __attribute__((always_inline)) {
+        const T* row = rows[i];
         const Vec<T> weight(weights[i]);
         for (int v = 0; v < kVectors; ++v) {
           sums[v] = at::vec::fmadd(weight, tile.read(row, v), sums[v]);
+        }
+      };
+      for (int64_t i = 0, end = count; i < end; i += 4) {
+        if (pass == Pass::First) {
+          rows.prefetch_four(i, tile.kElements);
+        }
+        if (i + 4 > end) {
+          for (; i < end; ++i) {
+            add(i);
+          }
+          break;
+        }
+#pragma GCC unroll 4
+        for (int j = 0; j < 4; ++j) {
+          add(i + j);
         }
       }
       for (int v = 0; v < kVectors; ++v) {
@@ -132,25 +163,104 @@ class Chunk {
     });
   }
 
+  /// `out[i] = (the one element in the slice of entry i)`. `out` has room for a whole chunk.
+  template <typename T>
+  C10_ALWAYS_INLINE void copy(const HeadSlice<const T>& slice, T* __restrict out) const {
+    const Reader<T> rows(rows_, slice, 0);
+    for (int64_t i = 0, end = count; i < end; i += 4) {
+      rows.prefetch_four(i, 1);
+#pragma GCC unroll 4
+      for (int j = 0; j < 4; ++j) {
+        out[i + j] = *rows[i + j];
+      }
+    }
+  }
+
   const int64_t begin;
   const int64_t count;
 
  private:
+  /// Finds each entry's part of a slice, from `offset` on.
   template <typename T>
-  C10_ALWAYS_INLINE const T* tile_of(int64_t entry, HeadSlice<T> slice, int64_t offset) const {
-    const T* start = slice.data + offset + rows_[entry] * slice.row_stride;
-    asm("" : "+r"(start));  // Or GCC keeps each vector's offset in a register, and spills.
-    return start;
+  class Reader {
+   public:
+    Reader(const int64_t* rows, const HeadSlice<const T>& slice, int64_t offset)
+        : rows_(rows),
+          start_(reinterpret_cast<const char*>(slice.data + offset)),
+          stride_(slice.row_stride * sizeof(T)) {}
+
+    C10_ALWAYS_INLINE const T* operator[](int64_t entry) const {
+      const char* start = start_ + rows_[entry] * stride_;
+      asm("" : "+r"(start));  // Or GCC keeps each vector's offset in a register, and spills.
+      return reinterpret_cast<const T*>(start);
+    }
+
+    /// For four entries well after `entry`, unless they are a run, which the processor follows.
+    C10_ALWAYS_INLINE void prefetch_four(int64_t entry, int64_t elements) const {
+      const int64_t first = entry + kPrefetchEntries;
+      if (rows_[first + 3] - rows_[first] != 3) {
+#pragma GCC unroll 4
+        for (int j = 0; j < 4; ++j) {
+          prefetch((*this)[first + j], elements);
+        }
+      }
+    }
+
+   private:
+    const int64_t* rows_;
+    const char* start_;
+    int64_t stride_;
+  };
+
+  alignas(kCacheLine) int64_t rows_[kChunkEntries + kPrefetchEntries];
+};
+
+/// Where a chunk's entries are in `[nnz, heads, 1]` arrays, which may be in another `order`.
+class Places {
+ public:
+  Places(const Chunk& chunk, Indices order, int64_t nnz)
+      : begin_(chunk.begin), count_(chunk.count), in_place_(order.data == nullptr) {
+    if (!in_place_) {
+      read_indices(order, begin_, count_, nnz, 0, entries_);
+    }
   }
 
-  int64_t rows_[kChunkEntries + kPrefetchEntries];
+  /// Calls `use(i, element)` for each entry, and prefetches the elements of later ones.
+  template <typename T, typename Use>
+  C10_ALWAYS_INLINE void for_each(const DenseRows<T>& array, int64_t head, const Use& use) const {
+    const int64_t count = count_;
+    const int64_t heads = array.width;
+    T* elements = array.at(0, head);
+    if (in_place_) {
+      elements += begin_ * heads;
+      for (int64_t i = 0; i < count * heads; i += kCacheLine / sizeof(T)) {
+        prefetch_ahead(elements + i);
+      }
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < count; ++i) {
+        use(i, elements[i * heads]);
+      }
+    } else {
+#pragma GCC unroll 2
+      for (int64_t i = 0; i < count; ++i) {
+        __builtin_prefetch(elements + entries_[i + kPrefetchEntries] * heads);
+        use(i, elements[entries_[i] * heads]);
+      }
+    }
+  }
+
+ private:
+  int64_t begin_;
+  int64_t count_;
+  bool in_place_;
+  alignas(kCacheLine) int64_t entries_[kChunkEntries + kPrefetchEntries];
 };
 
 template <typename Body>
 C10_ALWAYS_INLINE void for_each_chunk(const PatternView& pattern, int64_t row, const Body& body) {
   const int64_t end = pattern.crow[row + 1];
   for (int64_t begin = pattern.crow[row]; begin < end; begin += kChunkEntries) {
-    body(Chunk(pattern, row, begin));
+    body(Chunk(pattern, row, begin, std::min(kChunkEntries, end - begin)));
   }
 }
 

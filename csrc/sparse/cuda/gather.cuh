@@ -79,8 +79,12 @@ class Gather {
 
   __device__ int64_t entry(int i) const { return first_ + i * team_.depth(); }
   __device__ bool has(int i) const { return entry(i) < end_; }
-  /// The place of an entry's number in a `[nnz, heads]` array.
-  __device__ int64_t element(int64_t entry) const { return entry * heads_ + head_; }
+  /// The place of entry i's number in a `[nnz, heads]` array, which may be in another `order`.
+  __device__ int64_t element(int i, Indices order = {}) const {
+    return (order.data == nullptr ? entry(i) : order[entry(i)]) * heads_ + head_;
+  }
+  /// The number of entry i's vector in a gathered operand.
+  __device__ int64_t other(int i) const { return others_[i]; }
   __device__ Team<is_block> team() const { return team_; }
   __device__ int64_t row() const { return row_; }
   __device__ int64_t head() const { return head_; }

@@ -19,8 +19,7 @@ struct Matmul {
 #pragma unroll
       for (int i = 0; i < kGatherSize; ++i) {
         if (gather.has(i)) {
-          const int64_t entry = gather.entry(i);
-          elements[i] = gather.element(args.order.data == nullptr ? entry : args.order[entry]);
+          elements[i] = gather.element(i, args.order);
           weights[i] = read<T>(args.values, elements[i]);
         }
       }
@@ -35,7 +34,7 @@ struct Matmul {
         }
       }
     }
-    gather.store(args.out, args.dim, sums);
+    gather.store(args.out, args.dim, sums, static_cast<Math<T>>(args.scale));
   }
 };
 

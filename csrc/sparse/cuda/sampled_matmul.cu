@@ -17,7 +17,7 @@ struct SampledMatmul {
 #pragma unroll
       for (int i = 0; i < kGatherSize; ++i) {
         if (gather.has(i) && gather.leads_head()) {
-          write<T>(args.out, gather.element(gather.entry(i)), dots[i]);
+          write<T>(args.out, gather.element(i), dots[i]);
         }
       }
     }

@@ -123,6 +123,14 @@ def test_float16_attention_scales_before_it_sums(tensor, device):
     assert_equals(k.grad[:, 0], [12800, -12800])
 
 
+def test_float16_attention_scales_the_gradient_of_q_before_it_rounds(tensor, device):
+    q = torch.zeros((1, 64), dtype=torch.half, device=device, requires_grad=True)
+    k, v = tensor([[100] * 64, [0] * 64]).half(), tensor([[1], [-1]]).half()
+    result = sl.attention(q, k, v, sl.CSR.from_dense(tensor([[1, 1]])))
+    result.backward(torch.full_like(result, 2048))
+    assert_equals(q.grad[0], [12800] * 64)
+
+
 @pytest.mark.parametrize("size", [3, 10**6])
 def test_matmul_allocates_nothing_square(tensor, device, size):
     values, x = tensor([2, 3, 4], requires_grad=True), torch.zeros(size, 2, device=device)

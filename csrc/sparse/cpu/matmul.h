@@ -1,0 +1,45 @@
+// Each thread takes whole rows of the result; see gather.h for the work within a row.
+#pragma once
+
+#include <sparseloom/sparse/cpu/gather.h>
+#include <sparseloom/sparse/matmul_kernel.h>
+
+namespace sparseloom {
+inline namespace CPU_CAPABILITY {
+
+/// The product for one group of heads, with `values` in the place of `args.values`.
+template <typename T>
+void multiply(const MatmulArgs& args, HeadGroup group, const DenseRows<const T>& values) {
+  const PatternView& pattern = args.pattern;
+  const Gathered<T> x({args.x, args.heads, args.dim}, pattern.flat_columns(), group);
+  const DenseRows<const T> y(args.y, args.heads, args.dim);
+  const DenseRows<T> dots(args.dots, args.heads, 1);
+  const DenseRows<T> out(args.out, args.heads, args.dim);
+
+  parallel_for_rows(pattern.crow, pattern.flat_rows(), x.width, [&](int64_t begin, int64_t end) {
+    std::vector<Math<T>> total(x.width);
+    for (int64_t row = begin; row < end; ++row) {
+      out.prefetch_after(row, group);
+      if (args.dots != nullptr) {
+        y.prefetch_after(row, group);
+      }
+      for_each_chunk(pattern, row, [&](const Chunk& chunk) {
+        const Places places(chunk, args.order, pattern.nnz);
+        for (int64_t head = group.first; head < group.end; ++head) {
+          Math<T> per_entry[kChunkEntries];
+          places.for_each(values, head, [&](int64_t i, T value) { per_entry[i] = value; });
+          chunk.accumulate(x.head(head), per_entry, total.data() + (head - group.first) * x.dim);
+          if (args.dots != nullptr) {
+            chunk.dots<Pass::Again>(x.head(head), y.at(row, head), per_entry);
+            places.for_each(dots, head,
+                            [&](int64_t i, T& dot) { dot = static_cast<T>(per_entry[i]); });
+          }
+        }
+      });
+      flush(total.data(), x.width, Math<T>(args.scale), out.at(row, group.first));
+    }
+  });
+}
+
+}  // namespace CPU_CAPABILITY
+}  // namespace sparseloom
