@@ -51,6 +51,9 @@ def _like(given: object, result: CSR) -> Any:
 
 
 def _softmax(A: Sparse, dim: int, log: bool) -> Sparse:
+    if isinstance(A, CSR) and dim == -1:  # The usual call, with the fewest arguments to convert.
+        op = ops.sparse_matrix_log_softmax if log else ops.sparse_matrix_softmax
+        return CSR._wrap(A._pattern, op.default(A._pattern._crow, A._values))
     if _is_coo(A):
         return ops._coo_softmax(A, dim, log)
     a = _as_csr(A, "log_softmax" if log else "softmax")
