@@ -43,6 +43,16 @@ def test_rows_longer_than_a_block_on_several_threads(name, device):
     Problem(name, A, B, dim=1).assert_matches_dense(tolerance=1e-12)
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("offset", [0, -100, 100])
+def test_softmax_of_mostly_long_rows(dtype, offset, device):
+    lengths = [300, 0, 1, 17, 400, 416, 15, 0, 0, 5000, 640, 2, 129, 700] * 8 + [3]
+    A = with_row_lengths(lengths, device)
+    problem = Problem("softmax", A, A, dtype=dtype)
+    problem.inputs[0].data[A.indices()[0] % 3 == 1] += offset  # These rows need a shift.
+    problem.assert_matches_dense()
+
+
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "add", "maximum", "sum over dim 0"])
 @pytest.mark.parametrize("heads", [3, 4, 7, 8, 9, 15, 16, 17, 33])
 def test_heads_around_every_vector_width(name, heads, device):
