@@ -174,9 +174,12 @@ void group(const GroupArgs& args) {
   const int64_t* keys = args.ids != nullptr ? args.ids : rows;
 
   Groups& groups = *args.groups;
-  for (Scratch<int32_t>* array :
-       {&groups.repeats, &groups.singles, &groups.group_of, &groups.bag_of}) {
-    *array = make_scratch<int32_t>(size + kSpill);
+  // One block is large enough for the pool to keep, so that the next table finds it in the cache.
+  const int64_t length = (ceil_div(size, kSpill) + 1) * kSpill;
+  const std::array lists{&groups.repeats, &groups.singles, &groups.group_of, &groups.bag_of};
+  const auto block = make_scratch<int32_t>(std::ssize(lists) * length);
+  for (int32_t* start = block.get(); Scratch<int32_t>* list : lists) {
+    *list = {block, std::exchange(start, start + length)};
   }
   groups.rows = make_scratch<int64_t>(int64_t{size} + 1);
   int32_t* group_of = groups.group_of.get();  // At first, the slots.

@@ -233,6 +233,9 @@ bool collect(const CollectJob job, int64_t first, int64_t last) {
     const int64_t stop = std::min(start + kBagsPerCheck, last);
     const M* upstream = static_cast<const M*>(job.upstream) + start * job.stride;
     const int64_t size = (stop - start) * job.dim;
+    if (job.upstream == job.out) {
+      prefetch(upstream + size, size);
+    }
     const bool is_moderate =
         job.upstream == job.out ? are_within(upstream, size, limit)
         : job.stride == job.dim

@@ -101,11 +101,10 @@ C10_NOINLINE void find_single_terms(const TableGradient& gradient, const Groups&
   for (int64_t i = 0; const GradientSource& source : gradient.sources) {
     terms.advance(source);
     const int64_t begin = i;
-    const int64_t end = std::lower_bound(entries + i, entries + count, terms.end) - entries;
-    for (; i < end; ++i) {
+    for (; i < count && entries[i] < terms.end; ++i) {
       sums[i] = terms.gradient(entries[i], dim);
     }
-    for (int64_t j = begin; terms.weights != nullptr && j < end; ++j) {
+    for (int64_t j = begin; terms.weights != nullptr && j < i; ++j) {
       const M weight = terms.weight(entries[j]);
       std::transform(sums[j], sums[j] + dim, buffer + j * dim, [=](M x) { return weight * x; });
       sums[j] = buffer + j * dim;
