@@ -17,7 +17,8 @@ target_link_options(sparseloom_training PRIVATE LINKER:--no-undefined)
 
 add_executable(sparseloom_executable main.cpp)
 target_include_directories(sparseloom_executable PRIVATE "${PROJECT_SOURCE_DIR}")
-target_link_libraries(sparseloom_executable PRIVATE ${CMAKE_DL_LIBS})
-add_dependencies(sparseloom_executable sparseloom_training)
+target_link_libraries(sparseloom_executable PRIVATE sparseloom_training)
+# A wheel's libraries find torch and Arrow only once they are installed.
+target_link_options(sparseloom_executable PRIVATE LINKER:--allow-shlib-undefined)
 set_target_properties(sparseloom_executable PROPERTIES
   OUTPUT_NAME sparseloom RUNTIME_OUTPUT_DIRECTORY "${SPARSELOOM_PACKAGE_DIR}/bin")

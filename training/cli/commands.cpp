@@ -13,6 +13,7 @@
 #include "training/data/preview.h"
 #include "training/loop/predictor.h"
 #include "training/loop/settings.h"
+#include "training/loop/spin_governor.h"
 #include "training/loop/train.h"
 
 namespace sparseloom::training {
@@ -60,6 +61,7 @@ void run_train(const Arguments& arguments) {
 }
 
 void run_eval(const Arguments& arguments) {
+  const SpinGovernor governor;
   const Node::Names splits = {"train", "valid", "test"};
   const std::string name = arguments.value("split", "test");
   const auto found = std::ranges::find(splits, name);
@@ -70,9 +72,13 @@ void run_eval(const Arguments& arguments) {
   std::cout << open_run(arguments).evaluate(request_of(arguments), split).json().dump() << "\n";
 }
 
-void run_predict(const Arguments& arguments) { open_run(arguments).predict(request_of(arguments)); }
+void run_predict(const Arguments& arguments) {
+  const SpinGovernor governor;
+  open_run(arguments).predict(request_of(arguments));
+}
 
 void run_recommend(const Arguments& arguments) {
+  const SpinGovernor governor;
   open_run(arguments).recommend(request_of(arguments), arguments.positive_integer("k", 0));
 }
 

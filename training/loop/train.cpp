@@ -10,6 +10,7 @@
 
 #include "training/loop/loop.h"
 #include "training/loop/predictor.h"
+#include "training/loop/spin_governor.h"
 #include "training/model/optimizer.h"
 #include "training/report/page.h"
 
@@ -103,6 +104,7 @@ std::string train(const Node& config, const RunFolder& folder, Start start, cons
     return finished;
   }
   const Dataset dataset = open_dataset(config, folder, claim, ranks);
+  const SpinGovernor governor;
   const Splits splits(dataset, device, ranks);
 
   std::vector<Node> history;

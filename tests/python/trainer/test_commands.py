@@ -233,10 +233,15 @@ def test_python_loads_the_trainer_only_to_run_it():
     assert result.returncode == 2, result.stderr
 
 
-@pytest.mark.parametrize(("given", "spins"), [({}, 300), ({"GOMP_SPINCOUNT": "7"}, 7)])
-def test_the_executable_limits_spinning_unless_told_otherwise(project, given, spins):
-    _, stderr = project.spawn("info", env={"OMP_DISPLAY_ENV": "verbose", **given}).communicate()
-    assert f"GOMP_SPINCOUNT = '{spins}'" in stderr
+def test_sharing_the_cores_with_other_runs_changes_no_result(project):
+    project.config["train"].update(threads=2, epochs=40, patience=40)
+    runs = [f"run{i}" for i in range(3)]
+    for process in [project.spawn("train", "config.json", "--out", run) for run in runs]:
+        _, stderr = process.communicate()
+        assert process.returncode == 0, stderr
+    alone = project.spawn("train", "config.json", "--out", "alone")
+    alone.communicate()
+    assert [project.outcome(run) for run in runs] == [project.outcome("alone")] * len(runs)
 
 
 def test_outputs_spare_the_training_data_and_what_else_goes_to_standard_output(project):

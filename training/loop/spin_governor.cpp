@@ -1,0 +1,77 @@
+#include "training/loop/spin_governor.h"
+
+#include <ATen/Parallel.h>
+#include <sched.h>
+#include <sys/resource.h>
+
+#include <condition_variable>
+#include <mutex>
+
+namespace sparseloom::training {
+namespace {
+
+using Seconds = std::chrono::duration<double>;
+
+/// How long the threads spin before they are judged.
+constexpr Seconds kTrialTime(0.1);
+/// The time without spinning doubles after each trial that fails.
+constexpr Seconds kShortestRest(0.2);
+constexpr Seconds kLongestRest(4);
+
+void sleep_unless_stopped(const std::stop_token& stop, Seconds time) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any().wait_for(lock, stop, time, [] { return false; });
+}
+
+struct ProcessUsage {
+  ProcessUsage() {
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    for (const timeval& time : {usage.ru_utime, usage.ru_stime}) {
+      processor_time += std::chrono::seconds(time.tv_sec) + std::chrono::microseconds(time.tv_usec);
+    }
+    preemptions = usage.ru_nivcsw;
+  }
+
+  std::chrono::steady_clock::time_point when = std::chrono::steady_clock::now();
+  Seconds processor_time{};
+  int64_t preemptions = 0;
+};
+
+/// Spinning threads use their cores fully, unless they share them. One shared core loses half.
+bool must_share_cores(const std::stop_token& stop, int threads) {
+  const ProcessUsage before;
+  sleep_unless_stopped(stop, kTrialTime);
+  const ProcessUsage after;
+  const double cores = (after.processor_time - before.processor_time) / (after.when - before.when);
+  return cores < threads - 0.3 && after.preemptions > before.preemptions;
+}
+
+/// OpenMP has no call for this, but it all but stops spinning while it has more threads than cores.
+/// So a team of sleepers makes up that number. It ends with the thread that started it.
+void stop_spinning(const std::stop_token& stop, int threads, Seconds time) {
+  cpu_set_t cores{};
+  sched_getaffinity(0, sizeof(cores), &cores);
+  [[maybe_unused]] const int sleepers = std::max(CPU_COUNT(&cores) - threads, 0) + 2;
+  std::thread([&] {
+#pragma omp parallel num_threads(sleepers)
+    sleep_unless_stopped(stop, time);
+  }).join();
+}
+
+}  // namespace
+
+SpinGovernor::SpinGovernor()
+    : watcher_([threads = at::get_num_threads()](const std::stop_token& stop) {
+        for (Seconds rest = kShortestRest; threads > 1 && !stop.stop_requested();) {
+          if (must_share_cores(stop, threads)) {
+            stop_spinning(stop, threads, rest);
+            rest = std::min(2 * rest, kLongestRest);
+          } else {
+            rest = kShortestRest;
+          }
+        }
+      }) {}
+
+}  // namespace sparseloom::training
