@@ -54,7 +54,8 @@ struct AttentionBackwardArgs {
             .values = grad_scores,
             .x = inputs.k,
             .out = grad_q,
-            .scale = inputs.scale};
+            .scale = inputs.scale,
+            .has_math_values = true};
   }
 };
 

@@ -21,6 +21,8 @@ struct MatmulArgs {
   const void* y;       // [batch * rows, heads, dim], or null
   void* dots;          // [nnz, heads], or null
   double scale = 1;
+  /// Whether `values` are in the math type. Not for `run_cpu`; see `multiply` in cpu/matmul.h.
+  bool has_math_values = false;
 };
 
 }  // namespace sparseloom

@@ -1,6 +1,7 @@
 #include "training/loop/spin_governor.h"
 
 #include <ATen/Parallel.h>
+#include <pthread.h>
 #include <sched.h>
 #include <sys/resource.h>
 
@@ -39,39 +40,52 @@ struct ProcessUsage {
   int64_t preemptions = 0;
 };
 
-/// Spinning threads use their cores fully, unless they share them. One shared core loses half.
+/// Spinning threads use their cores fully, unless they share them. One shared core loses half,
+/// and changes hands several times in a trial.
 bool must_share_cores(const std::stop_token& stop, int threads) {
   const ProcessUsage before;
   sleep_unless_stopped(stop, kTrialTime);
   const ProcessUsage after;
   const double cores = (after.processor_time - before.processor_time) / (after.when - before.when);
-  return cores < threads - 0.3 && after.preemptions > before.preemptions;
+  return cores < threads - 0.3 && after.preemptions - before.preemptions >= 4;
 }
 
 /// OpenMP has no call for this, but it all but stops spinning while it has more threads than cores.
 /// So a team of sleepers makes up that number. It ends with the thread that started it.
-void stop_spinning(const std::stop_token& stop, int threads, Seconds time) {
-  cpu_set_t cores{};
-  sched_getaffinity(0, sizeof(cores), &cores);
-  [[maybe_unused]] const int sleepers = std::max(CPU_COUNT(&cores) - threads, 0) + 2;
+void stop_spinning(const std::stop_token& stop, [[maybe_unused]] int sleepers, Seconds time) {
   std::thread([&] {
+    pthread_setname_np(pthread_self(), "spin-governor");
 #pragma omp parallel num_threads(sleepers)
     sleep_unless_stopped(stop, time);
   }).join();
 }
 
+int usable_cores() {
+  cpu_set_t cores{};
+  sched_getaffinity(0, sizeof(cores), &cores);
+  return CPU_COUNT(&cores);
+}
+
 }  // namespace
 
-SpinGovernor::SpinGovernor()
-    : watcher_([threads = at::get_num_threads()](const std::stop_token& stop) {
-        for (Seconds rest = kShortestRest; threads > 1 && !stop.stop_requested();) {
-          if (must_share_cores(stop, threads)) {
-            stop_spinning(stop, threads, rest);
-            rest = std::min(2 * rest, kLongestRest);
-          } else {
-            rest = kShortestRest;
-          }
-        }
-      }) {}
+SpinGovernor::SpinGovernor() {
+  const int threads = at::get_num_threads();
+  const int spare_cores = std::max(usable_cores() - threads, 0);
+  // With most cores to spare, sharing is unlikely, and the sleepers might exceed a limit on
+  // threads.
+  if (threads == 1 || spare_cores > threads) {
+    return;
+  }
+  watcher_ = std::jthread([=](const std::stop_token& stop) {
+    for (Seconds rest = kShortestRest; !stop.stop_requested();) {
+      if (must_share_cores(stop, threads)) {
+        stop_spinning(stop, spare_cores + 2, rest);
+        rest = std::min(2 * rest, kLongestRest);
+      } else {
+        rest = kShortestRest;
+      }
+    }
+  });
+}
 
 }  // namespace sparseloom::training

@@ -4,7 +4,7 @@
 
 namespace sparseloom::training {
 
-/// While it lives, torch's idle threads spin only as long as no other program wants their cores.
+/// While it lives, torch's idle threads stop spinning whenever they seem to share their cores.
 ///
 /// On a free machine spinning is the faster way to wait, since a virtual core that sleeps is slow
 /// to wake. On a busy one it keeps the awaited thread from running, and can cost thirtyfold.

@@ -76,6 +76,7 @@ class RowReader {
   /// Calls `use(row)`, and returns whether the entry has a row at all.
   template <typename Use>
   C10_ALWAYS_INLINE bool read(int64_t entry, const Use& use) const {
+    prefetch_ahead(rows_ + entry);
     for (const int64_t ahead : lookaheads_) {
       const int64_t later = rows_[std::min(entry + ahead, last_entry_)];
       prefetch(table_ + std::max<int64_t>(later, 0) * dim_, dim_);

@@ -13,7 +13,7 @@ namespace {
 
 /// Forward makes the products of this many fields with this many others at once.
 constexpr int64_t kTileFields = 3;
-constexpr int64_t kTileOthers = 3;
+constexpr int64_t kTileOthers = kIsa == Isa::AVX512 ? 5 : 3;
 /// Backward makes this many vectors of the gradients of this many fields at once.
 constexpr int64_t kTileVectors = 2;
 constexpr int64_t kTileGradients = 6;
@@ -69,7 +69,7 @@ template <typename V, typename Fetch>
 C10_ALWAYS_INLINE void multiply_fields(const V* fields, int64_t width, int64_t i, int64_t j,
                                        V* products, const Fetch& fetch) {
   V sums[kTileFields * kTileOthers];
-#pragma GCC unroll 12
+#pragma GCC unroll 16
   for (V& sum : sums) {
     sum = V(0);
   }
@@ -77,13 +77,13 @@ C10_ALWAYS_INLINE void multiply_fields(const V* fields, int64_t width, int64_t i
   const V* right = fields + j * width;
   for (int64_t column = 0; column < width; ++column, ++left, ++right) {
     fetch(column);
-#pragma GCC unroll 12
+#pragma GCC unroll 16
     for (int64_t k = 0; k < kTileFields * kTileOthers; ++k) {
       sums[k] =
           at::vec::fmadd(left[k % kTileFields * width], right[k / kTileFields * width], sums[k]);
     }
   }
-#pragma GCC unroll 12
+#pragma GCC unroll 16
   for (int64_t k = 0; k < kTileFields * kTileOthers; ++k) {
     const int64_t field = i + k % kTileFields;
     const int64_t other = j + k / kTileFields;
@@ -108,6 +108,7 @@ void forward(const PairProductsArgs args, int64_t begin, int64_t end) {
     T* out = static_cast<T*>(args.out) + example * args.stride;
     // No processor follows so many streams, so each tile requests a field of the next examples.
     int64_t tile = 0;
+    int64_t wanted = 0;
     for (int64_t first = 0; first < count; first += kTileFields) {
       const int64_t last = std::min(first + kTileFields, count) - 1;
       for (int64_t i = first; i <= last; ++i) {
@@ -115,7 +116,8 @@ void forward(const PairProductsArgs args, int64_t begin, int64_t end) {
         fields.read(i * width, values_of<T>(field, example), field.stride, examples, width);
       }
       for (int64_t j = 0; j < last; j += kTileOthers, ++tile) {
-        const T* next = values_of<T>(args.fields[tile % count], example + kLanes<T>);
+        const T* next = values_of<T>(args.fields[wanted], example + kLanes<T>);
+        wanted = wanted + 1 < count ? wanted + 1 : 0;
         const T* target = out + tile * width * step;
         multiply_fields(fields.at(0), width, first, j, products.at(0), [=](int64_t column) {
           prefetch_far(next + column * kLanes<T>);
@@ -133,7 +135,7 @@ template <int64_t tile, int64_t vectors, typename T, typename Write>
 C10_ALWAYS_INLINE void sum_gradients(const T* upstream, const Vec<T>* columns, int64_t count,
                                      int64_t first, const Write& write) {
   Vec<T> sums[tile * vectors];
-#pragma GCC unroll 12
+#pragma GCC unroll 16
   for (Vec<T>& sum : sums) {
     sum = Vec<T>(0);
   }
@@ -161,7 +163,9 @@ C10_ALWAYS_INLINE void sum_gradients(const T* upstream, const Vec<T>* columns, i
         add(i, rows[later * first + pairs_among(later) + first + std::min(i, j)], first + j);
       }
     }
-    asm("" ::: "memory");  // Else the compiler keeps each factor for its second use, and spills.
+    if constexpr (kIsa != Isa::AVX512) {
+      asm("" ::: "memory");  // Else the compiler keeps each factor for its second use, and spills.
+    }
   }
   const T* row = upstream + pairs_among(first + tile) + first;
   for (int64_t other = first + tile; other < count; row += other++) {
@@ -170,7 +174,7 @@ C10_ALWAYS_INLINE void sum_gradients(const T* upstream, const Vec<T>* columns, i
       add(i, row[i], other);
     }
   }
-#pragma GCC unroll 12
+#pragma GCC unroll 16
   for (int64_t k = 0; k < tile * vectors; ++k) {
     write(first + k / vectors, k % vectors, sums[k]);
   }
@@ -191,9 +195,10 @@ C10_NOINLINE void backward_columns(const PairProductsBackwardArgs args, int64_t 
   }
   const T* upstream = static_cast<const T*>(args.grad_out) + example * args.stride;
   // No processor follows so many streams. So each example requests one field of many later ones.
-  const Field wanted = args.fields[example % count];
-  const int64_t later = (example - example % count + count) * wanted.stride + column;
-  const int64_t share = args.stride / count + 1;
+  const int64_t turn = static_cast<uint32_t>(example) % static_cast<uint32_t>(count);
+  const Field wanted = args.fields[turn];
+  const int64_t later = (example - turn + count) * wanted.stride + column;
+  const int64_t share = count / 2 + 1;  // of an example's upstream gradient, for each field
   const auto write = [&](int64_t i, int64_t v, Vec<T> sum) __attribute__((always_inline)) {
     const Field field = args.fields[i];
     T* out = static_cast<T*>(field.gradient) + example * field.stride + column;
@@ -227,9 +232,11 @@ void backward(const PairProductsBackwardArgs args, int64_t begin, int64_t end) {
     for (; column + kTileVectors * kLanes<T> <= args.width; column += kTileVectors * kLanes<T>) {
       backward_columns<kTileVectors, T>(args, example, column, kAllLanes, columns.data());
     }
-    for (; column < args.width; column += kLanes<T>) {
-      backward_columns<1, T>(args, example, column, std::min(kLanes<T>, args.width - column),
-                             columns.data());
+    for (; column + kLanes<T> <= args.width; column += kLanes<T>) {
+      backward_columns<1, T>(args, example, column, kAllLanes, columns.data());
+    }
+    if (column < args.width) {
+      backward_columns<1, T>(args, example, column, args.width - column, columns.data());
     }
   }
 }

@@ -39,14 +39,18 @@ void with_width(int64_t dim, const Body& body) {
 /// Copies a row, widening it to its math type.
 template <typename T>
 C10_ALWAYS_INLINE void widen_row(const T* row, int64_t dim, Math<T>* out) {
-  const int64_t tail = dim - dim % (2 * kLanes<T>);
-  for (int64_t column = 0; column < tail; column += 2 * kLanes<T>) {
+  int64_t column = 0;
+  for (; column + 2 * kLanes<T> <= dim; column += 2 * kLanes<T>) {
     const Vec<T> first = sparseloom::load(row + column);
     const Vec<T> second = sparseloom::load(row + column + kLanes<T>);
     store(out + column, first);
     store(out + column + kLanes<T>, second);
   }
-  for (int64_t column = tail; column < dim; ++column) {
+  if (column + kLanes<T> <= dim) {
+    store(out + column, sparseloom::load(row + column));
+    column += kLanes<T>;
+  }
+  for (; column < dim; ++column) {
     out[column] = static_cast<Math<T>>(row[column]);
   }
 }

@@ -153,7 +153,8 @@ struct RowSummary {
 /// A vector of each member, from as many summaries.
 template <typename M>
 C10_ALWAYS_INLINE std::array<Vec<M>, 3> load_summaries(const RowSummary<M>* summaries) {
-  const auto part = [&](int index) { return Vec<M>::loadu(summaries + index * kLanes<M> / 4); };
+  const auto* members = reinterpret_cast<const M*>(summaries);
+  const auto part = [=](int index) { return load(members + index * kLanes<M>); };
   const auto [first_evens, first_odds] = at::vec::deinterleave2(part(0), part(1));
   const auto [last_evens, last_odds] = at::vec::deinterleave2(part(2), part(3));
   const auto [shifts, mean_grads] = at::vec::deinterleave2(first_evens, last_evens);
@@ -180,7 +181,7 @@ void summarize_rows(const AttentionBackwardArgs& args, const DenseRows<const T>&
 
 template <typename T>
 void pass_over_columns(const AttentionBackwardArgs& args, HeadGroup group,
-                       const DenseRows<T>& grad_scores) {
+                       const DenseRows<Math<T>>& grad_scores) {
   using M = Math<T>;
   const AttentionInputs& inputs = args.inputs;
   const PatternView& columns = args.transposed;
@@ -227,8 +228,7 @@ void pass_over_columns(const AttentionBackwardArgs& args, HeadGroup group,
           chunk.accumulate<Pass::Again>(grad_out.head(head), weights,
                                         v_total.data() + index * v.dim);
           chunk.accumulate<Pass::Again>(q.head(head), grads, k_total.data() + index * k.dim);
-          places.for_each(grad_scores, head,
-                          [&](int64_t i, T& grad) { grad = static_cast<T>(grads[i]); });
+          places.for_each(grad_scores, head, [&](int64_t i, M& grad) { grad = grads[i]; });
         }
       });
       flush(k_total.data(), q.width, M(inputs.scale), grad_k.at(column, group.first));
@@ -239,14 +239,21 @@ void pass_over_columns(const AttentionBackwardArgs& args, HeadGroup group,
 
 template <typename T>
 void attend_backward(const AttentionBackwardArgs& args, HeadGroup group) {
-  DenseRows<T> grad_scores(args.grad_bias, args.inputs.heads, 1);
-  Scratch<T> memory;
-  if (args.grad_bias == nullptr) {
-    memory = make_scratch<T>(args.transposed.nnz * group.size());
-    grad_scores = {memory.get(), group, 1};
+  const int64_t nnz = args.transposed.nnz;
+  const auto memory = make_scratch<Math<T>>(nnz * group.size());
+  const DenseRows<Math<T>> grad_scores(memory.get(), group, 1);
+  pass_over_columns<T>(args, group, grad_scores);
+  multiply<T, Math<T>>(args.second_pass(memory.get()), group, {memory.get(), group, 1});
+  if (args.grad_bias != nullptr) {
+    const DenseRows<T> grad_bias(args.grad_bias, args.inputs.heads, 1);
+    parallel_for(nnz, group.size(), [&](int64_t begin, int64_t end) {
+      for (int64_t entry = begin; entry < end; ++entry) {
+        for (int64_t head = group.first; head < group.end; ++head) {
+          *grad_bias.at(entry, head) = static_cast<T>(*grad_scores.at(entry, head));
+        }
+      }
+    });
   }
-  pass_over_columns(args, group, grad_scores);
-  multiply<T>(args.second_pass(nullptr), group, {grad_scores.data, grad_scores.heads, 1});
 }
 
 }  // namespace

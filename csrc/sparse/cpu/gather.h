@@ -2,7 +2,7 @@
 // sums of, the dense rows that a row's columns name.
 //
 // A row is taken in chunks, whose dense rows stay in cache between the passes over them. A pass
-// keeps a tile of up to eight vectors in registers, and prefetches that tile for later entries.
+// keeps a tile of up to eight vectors in registers, and the first prefetches it for later entries.
 #pragma once
 
 #include <sparseloom/sparse/cpu/head_groups.h>

@@ -15,7 +15,7 @@ void run_cpu<kIsa>(const MatmulArgs& args) {
       values.data = dots;
     }
     for_each_head_group<T>(args.pattern, args.heads, args.dim,
-                           [&](HeadGroup group) { multiply(args, group, values); });
+                           [&](HeadGroup group) { multiply<T>(args, group, values); });
   });
 }
 

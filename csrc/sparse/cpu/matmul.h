@@ -8,8 +8,8 @@ namespace sparseloom {
 inline namespace CPU_CAPABILITY {
 
 /// The product for one group of heads, with `values` in the place of `args.values`.
-template <typename T>
-void multiply(const MatmulArgs& args, HeadGroup group, const DenseRows<const T>& values) {
+template <typename T, typename Value>
+void multiply(const MatmulArgs& args, HeadGroup group, const DenseRows<const Value>& values) {
   const PatternView& pattern = args.pattern;
   const Gathered<T> x({args.x, args.heads, args.dim}, pattern.flat_columns(), group);
   const DenseRows<const T> y(args.y, args.heads, args.dim);
@@ -27,7 +27,7 @@ void multiply(const MatmulArgs& args, HeadGroup group, const DenseRows<const T>&
         const Places places(chunk, args.order, pattern.nnz);
         for (int64_t head = group.first; head < group.end; ++head) {
           Math<T> per_entry[kChunkEntries];
-          places.for_each(values, head, [&](int64_t i, T value) { per_entry[i] = value; });
+          places.for_each(values, head, [&](int64_t i, Value value) { per_entry[i] = value; });
           chunk.accumulate(x.head(head), per_entry, total.data() + (head - group.first) * x.dim);
           if (args.dots != nullptr) {
             chunk.dots<Pass::Again>(x.head(head), y.at(row, head), per_entry);

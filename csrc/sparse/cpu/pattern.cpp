@@ -38,7 +38,15 @@ void run_cpu<Isa::CPU_CAPABILITY>(const TransposeArgs& args) {
     args.crow.set(column, start);
     start += std::exchange(next[column], start);
   }
+  constexpr int64_t kEntriesAhead = 16;
+  const auto prefetch = [](MutableIndices array, int64_t position) {
+    __builtin_prefetch(static_cast<char*>(array.data) + position * (array.is_64_bit ? 8 : 4));
+  };
   for_each_entry([&](int64_t entry, int64_t row, int64_t column) {
+    const int64_t ahead = pattern.col[std::min(entry + kEntriesAhead, pattern.nnz - 1)];
+    const int64_t later = next[column - pattern.col[entry] + ahead];
+    prefetch(args.col, later);
+    prefetch(args.order, later);
     const int64_t position = next[column]++;
     args.col.set(position, row);
     args.order.set(position, entry);

@@ -137,7 +137,11 @@ struct AttentionBackward {
           weights[i] = entries.kept(i, probability);
           grads[i] = probability * (entries.kept(i, grad_weights[i]) - read<M>(mean_grads, query));
           if (gather.leads_head()) {
-            write<T>(grad_scores, gather.element(i, args.order), grads[i]);
+            const int64_t element = gather.element(i, args.order);
+            write<M>(grad_scores, element, grads[i]);
+            if (args.grad_bias != nullptr) {
+              write<T>(args.grad_bias, element, grads[i]);
+            }
           }
         }
       }
@@ -175,9 +179,7 @@ void run_cuda(const AttentionBackwardArgs& args, CudaContext& context) {
   const int64_t dim = std::max(inputs.key_dim, inputs.value_dim);
   const bool aligned = cuda::are_aligned(args.out, args.grad_out, args.grad_k, args.grad_v);
   cuda::dispatch_inputs(inputs, aligned, [&]<typename T, int pack>() {
-    void* grad_scores = args.grad_bias != nullptr
-                            ? args.grad_bias
-                            : context.scratch<T>(inputs.pattern.nnz * inputs.heads);
+    void* grad_scores = context.scratch<cuda::Math<T>>(inputs.pattern.nnz * inputs.heads);
     void* mean_grads = context.scratch<cuda::Math<T>>(inputs.pattern.flat_rows() * inputs.heads);
     cuda::gather_rows<T, pack>(context, inputs.pattern,
                                cuda::feature_layout(inputs.heads, dim, /*out_dim=*/0, pack),

@@ -20,7 +20,8 @@ struct Matmul {
       for (int i = 0; i < kGatherSize; ++i) {
         if (gather.has(i)) {
           elements[i] = gather.element(i, args.order);
-          weights[i] = read<T>(args.values, elements[i]);
+          weights[i] = args.has_math_values ? read<Math<T>>(args.values, elements[i])
+                                            : read<T>(args.values, elements[i]);
         }
       }
       gather.accumulate(sums, weights, args.x, args.dim);

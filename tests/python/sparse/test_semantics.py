@@ -123,9 +123,10 @@ def test_float16_attention_scales_before_it_sums(tensor, device):
     assert_equals(k.grad[:, 0], [12800, -12800])
 
 
-def test_float16_attention_scales_the_gradient_of_q_before_it_rounds(tensor, device):
+@pytest.mark.parametrize(("key", "value"), [(100, 1), (1, 100)])
+def test_float16_attention_rounds_the_gradient_of_q_last(tensor, device, key, value):
     q = torch.zeros((1, 64), dtype=torch.half, device=device, requires_grad=True)
-    k, v = tensor([[100] * 64, [0] * 64]).half(), tensor([[1], [-1]]).half()
+    k, v = tensor([[key] * 64, [0] * 64]).half(), tensor([[value], [-value]]).half()
     result = sl.attention(q, k, v, sl.CSR.from_dense(tensor([[1, 1]])))
     result.backward(torch.full_like(result, 2048))
     assert_equals(q.grad[0], [12800] * 64)

@@ -1,8 +1,11 @@
+import contextlib
 import json
 import os
 import pty
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -233,14 +236,27 @@ def test_python_loads_the_trainer_only_to_run_it():
     assert result.returncode == 2, result.stderr
 
 
-def test_sharing_the_cores_with_other_runs_changes_no_result(project):
-    project.config["train"].update(threads=2, epochs=40, patience=40)
+def thread_names(process):
+    names = set()
+    with contextlib.suppress(OSError):  # Threads come and go.
+        names.update(file.read_text() for file in Path(f"/proc/{process.pid}/task").glob("*/comm"))
+    return names
+
+
+def test_runs_that_share_their_cores_stop_spinning_and_give_the_same_result(project):
+    project.config["train"].update(threads=2, epochs=60, patience=60)
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    options = {"preexec_fn": lambda: os.sched_setaffinity(0, cores), "stderr": subprocess.DEVNULL}
     runs = [f"run{i}" for i in range(3)]
-    for process in [project.spawn("train", "config.json", "--out", run) for run in runs]:
-        _, stderr = process.communicate()
-        assert process.returncode == 0, stderr
-    alone = project.spawn("train", "config.json", "--out", "alone")
-    alone.communicate()
+    processes = [project.spawn("train", "config.json", "--out", run, **options) for run in runs]
+    seen = set()
+    while any(process.poll() is None for process in processes):
+        seen.update(*map(thread_names, processes))
+        time.sleep(0.02)
+    for process in processes:
+        process.communicate()
+    assert "spin-governor\n" in seen
+    project.spawn("train", "config.json", "--out", "alone").communicate()
     assert [project.outcome(run) for run in runs] == [project.outcome("alone")] * len(runs)
 
 
