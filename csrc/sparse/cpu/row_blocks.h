@@ -2,13 +2,14 @@
 //
 // Values are [nnz, heads]. Each thread takes whole rows, and works through them in blocks that fit
 // in L1. A short row is a few whole vectors with no loop for its tail: loads past its end are
-// masked, and stores past its end are overwritten by the next row. A block with no room for that
+// masked, and stores past its end are overwritten by later rows. A block with no room for that
 // after it, or of a 16-bit type, goes through padded buffers.
 #pragma once
 
 #include <sparseloom/core/parallel.h>
 #include <sparseloom/sparse/cpu/exp.h>
 
+#include <cstring>
 #include <utility>
 #include <vector>
 
@@ -21,7 +22,7 @@ constexpr int64_t kStepsPerPart = 128;
 
 /// A row with one head: the lanes hold consecutive entries, and a reduction fills all lanes. A step
 /// is two vectors, so that most rows take one, unless one vector is wide enough for that.
-template <typename T, int64_t vectors>
+template <typename T, int64_t vectors = kIsa == Isa::AVX512 ? 1 : 2>
 struct EntryLanes {
   static constexpr int64_t kStep = vectors * kLanes<T>;
 
@@ -40,6 +41,11 @@ struct EntryLanes {
 
   template <typename Term>
   C10_ALWAYS_INLINE Vec<T> sum(const Term& term) const {
+    return Vec<T>(sum_lanes(sum_in_lanes(term)));
+  }
+
+  template <typename Term>
+  C10_ALWAYS_INLINE Vec<T> sum_in_lanes(const Term& term) const {
     Vec<T> total(0);
     int64_t i = begin;
     while (i + kStep < end) {
@@ -50,13 +56,18 @@ struct EntryLanes {
       }
       total += part;
     }
-    const auto* masks = &kLaneMasks<T, kStep>[kStep - (end - i)];
-    Vec<T> last = term(i) & Vec<T>::loadu(masks);
+    return total + step(term, i, end - i);
+  }
+
+  /// The terms of `count` entries from `i` on, which are at most a step.
+  template <typename Term>
+  C10_ALWAYS_INLINE static Vec<T> step(const Term& term, int64_t i, int64_t count) {
+    const auto* masks = &kLaneMasks<T, kStep>[kStep - count];
+    Vec<T> terms = term(i) & Vec<T>::loadu(masks);
     if constexpr (vectors == 2) {
-      last += term(i + kLanes<T>) & Vec<T>::loadu(masks + kLanes<T>);
+      terms += term(i + kLanes<T>) & Vec<T>::loadu(masks + kLanes<T>);
     }
-    total += last;
-    return Vec<T>(sum_lanes(total));
+    return terms;
   }
 
   C10_ALWAYS_INLINE Vec<T> max(const T* x) const {
@@ -123,10 +134,8 @@ struct Block {
     int64_t begin = 0;
     for (int64_t row = first_row; row < last_row; ++row) {
       const int64_t end = crow[row + 1] * heads - start;
-      if (kIsa == Isa::AVX512 && heads == 1 && end - begin <= kLanes<T>) {
-        visit(EntryLanes<T, 1>{begin, end});
-      } else if (heads == 1) {
-        visit(EntryLanes<T, 2>{begin, end});
+      if (heads == 1) {
+        visit(EntryLanes<T>{begin, end});
       } else {
         // The last heads go first, since their stores may spill onto the next entry's first.
         for (int64_t head = (heads - 1) / kLanes<T> * kLanes<T>; head >= 0; head -= kLanes<T>) {
@@ -136,6 +145,82 @@ struct Block {
       begin = end;
     }
   }
+};
+
+/// Some rows of one head, most of them short, and their sums. Branches on a row's length would be
+/// mispredicted, so all rows take their first step together, and the longer ones are listed.
+template <typename T>
+class ShortRows {
+ public:
+  static constexpr int64_t kMost = 64;
+
+  template <typename Term>
+  C10_ALWAYS_INLINE ShortRows(const Block& block, int64_t first, const Term& term)
+      : count_(std::min(kMost, block.last_row - first)) {
+    for (int64_t i = 0; i <= count_; ++i) {
+      offsets_[i] = block.crow[first + i] - block.start;
+    }
+    std::fill_n(offsets_ + count_ + 1, 3, offsets_[count_]);
+    int64_t longer = 0;
+    for (int64_t i = 0; i < count_; i += 4) {
+      std::array<Vec<T>, 4> lanes;
+#pragma GCC unroll 4
+      for (int j = 0; j < 4; ++j) {
+        const int64_t begin = offsets_[i + j];
+        const int64_t length = offsets_[i + j + 1] - begin;
+        lanes[j] = Row::step(term, begin, std::min(length, Row::kStep));
+        longer_[longer] = i + j;
+        longer += length > Row::kStep;
+      }
+      const Four<T> sums = sum_lanes(lanes);
+      std::memcpy(sums_ + i, &sums, sizeof(sums));
+    }
+    longer_count_ = longer;
+    for (int64_t i = 0; i < longer; ++i) {
+      sums_[longer_[i]] += sum_lanes(rest_of(longer_[i]).sum_in_lanes(term));
+    }
+  }
+
+  /// Whether the sum of each row that has entries is strictly between two bounds.
+  C10_ALWAYS_INLINE bool are_sums_between(T low, T high) const {
+    int outside = 0;
+    for (int64_t i = 0; i < count_; ++i) {
+      outside |= (offsets_[i] < offsets_[i + 1]) & !((sums_[i] > low) & (sums_[i] < high));
+    }
+    return outside == 0;
+  }
+
+  /// Calls `write(i, sum)` over all rows. The first steps go last, to overwrite what spilled.
+  template <typename Write>
+  C10_ALWAYS_INLINE void write_all(const Write& write) const {
+    for (int64_t i = 0, count = longer_count_; i < count; ++i) {
+      const Vec<T> sum(sums_[longer_[i]]);
+      rest_of(longer_[i]).for_each([&](int64_t at) { write(at, sum); });
+    }
+    for (int64_t i = 0, count = count_; i < count; ++i) {
+      const Vec<T> sum(sums_[i]);
+      Row{offsets_[i], offsets_[i] + Row::kStep}.for_each([&](int64_t at) { write(at, sum); });
+    }
+  }
+
+  /// Calls `visit(row, sum)` in order.
+  template <typename Visit>
+  void for_each(const Visit& visit) const {
+    for (int64_t i = 0; i < count_; ++i) {
+      visit(Row{offsets_[i], offsets_[i + 1]}, Vec<T>(sums_[i]));
+    }
+  }
+
+ private:
+  using Row = EntryLanes<T>;
+
+  Row rest_of(int64_t row) const { return {offsets_[row] + Row::kStep, offsets_[row + 1]}; }
+
+  int64_t count_;
+  int64_t longer_count_;
+  int64_t offsets_[kMost + 4];
+  int64_t longer_[kMost + 1];
+  T sums_[kMost];
 };
 
 /// Whether rows are long enough, on average, for `sum_and_write`.

@@ -63,11 +63,14 @@ C10_ALWAYS_INLINE void divide(const Row& row, const T* powers, Vec<T> total, T* 
   row.for_each([&](int64_t i) { store_result(y + i, inverse.times(load(powers + i))); });
 }
 
-/// A row whose plain exponentials have a moderate `total` needs no shift, and nearly all do.
+/// A row whose plain exponentials sum to between these needs no shift, and nearly all do.
+constexpr double kSmallestTotal = 0x1p-16;
+constexpr double kLargestTotal = 0x1p100;
+
 /// Any other row gets its result here.
 template <typename T, typename Row>
 C10_ALWAYS_INLINE bool is_left_to_divide(const Row& row, Vec<T> total, const T* x, T* y) {
-  const Vec<T> moderate = (total > Vec<T>(0x1p-16)) & (total < Vec<T>(0x1p100));
+  const Vec<T> moderate = (total > Vec<T>(kSmallestTotal)) & (total < Vec<T>(kLargestTotal));
   const unsigned immoderate = (moderate & Vec<T>(1)).zero_mask();
   if ((immoderate & ((1U << row.distinct_lanes()) - 1)) == 0) {
     return true;
@@ -84,12 +87,27 @@ C10_NOINLINE void softmax_block(const Block block, const T* x, T* powers, T* y) 
   for (int64_t i = 0; i < block.size; i += kLanes<T>) {
     store(powers + i, exp_lanes(load_input(x + i)));
   }
-  block.for_each_row<T>([=](const auto& row) {
-    const Vec<T> total = row.sum([&](int64_t i) { return load(powers + i); });
-    if (is_left_to_divide(row, total, x, y)) {
-      divide(row, powers, total, y);
+  const auto power = [=](int64_t i) { return load(powers + i); };
+  if (block.heads > 1) {
+    return block.for_each_row<T>([=](const auto& row) {
+      if (const Vec<T> total = row.sum(power); is_left_to_divide(row, total, x, y)) {
+        divide(row, powers, total, y);
+      }
+    });
+  }
+  const auto write = [=](int64_t i, Vec<T> total) { store_result(y + i, power(i) / total); };
+  for (int64_t first = block.first_row; first < block.last_row; first += ShortRows<T>::kMost) {
+    const ShortRows<T> rows(block, first, power);
+    if (rows.are_sums_between(kSmallestTotal, kLargestTotal)) {
+      rows.write_all(write);
+      continue;
     }
-  });
+    rows.for_each([=](const auto& row, Vec<T> total) {
+      if (is_left_to_divide(row, total, x, y)) {
+        row.for_each([&](int64_t i) { write(i, total); });
+      }
+    });
+  }
 }
 
 template <typename T>
@@ -125,10 +143,15 @@ C10_NOINLINE void softmax_backward_block(const Block block, bool rows_are_long, 
     const auto prepare = [](const auto& /*row*/, Vec<T> dot) { return std::pair(true, dot); };
     return sum_and_write<T>(block, term, prepare, write);
   }
-  block.for_each_row<T>([=](const auto& row) {
-    const Vec<T> dot = row.sum(term);
-    row.for_each([&](int64_t i) { write(i, dot); });
-  });
+  if (block.heads > 1) {
+    return block.for_each_row<T>([=](const auto& row) {
+      const Vec<T> dot = row.sum(term);
+      row.for_each([&](int64_t i) { write(i, dot); });
+    });
+  }
+  for (int64_t first = block.first_row; first < block.last_row; first += ShortRows<T>::kMost) {
+    ShortRows<T>(block, first, term).write_all(write);
+  }
 }
 
 template <typename T>

@@ -45,8 +45,9 @@ def test_rows_longer_than_a_block_on_several_threads(name, device):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("offset", [0, -100, 100])
-def test_softmax_of_mostly_long_rows(dtype, offset, device):
-    lengths = [300, 0, 1, 17, 400, 416, 15, 0, 0, 5000, 640, 2, 129, 700] * 8 + [3]
+@pytest.mark.parametrize("usual", [[400, 416, 5000, 640, 700], [4, 8, 0, 16, 33, 9] * 9])
+def test_softmax_of_mostly_long_or_short_rows(dtype, offset, usual, device):
+    lengths = [300, 0, 1, 17, 15, 0, 0, 2, 129, *usual] * 8 + [3]
     A = with_row_lengths(lengths, device)
     problem = Problem("softmax", A, A, dtype=dtype)
     problem.inputs[0].data[A.indices()[0] % 3 == 1] += offset  # These rows need a shift.
