@@ -11,8 +11,8 @@ inline namespace CPU_CAPABILITY {
 template <typename T>
 constexpr T kMinusInfinity = -std::numeric_limits<T>::infinity();
 
-/// `e^x` within 3 ulp, inline; at::vec's own is a call into Sleef, which torch may not export.
-/// Results well below the normal range are 0, those near overflow saturate, and NaN stays NaN.
+/// `e^x` to a few ulp, inline; at::vec's own is a call into Sleef, which torch may not export.
+/// Results well below the normal range are 0, those near overflow are huge or NaN, and NaN stays.
 template <typename T>
 C10_ALWAYS_INLINE at::vec::Vectorized<T> exp_lanes(at::vec::Vectorized<T> x) {
   using Bits = at::vec::int_same_size_t<T>;
@@ -39,18 +39,30 @@ C10_ALWAYS_INLINE at::vec::Vectorized<T> exp_lanes(at::vec::Vectorized<T> x) {
     }
   }();
 
+  // AVX-512 scales by a power of two in one step, which overflows as it should, and can be masked.
+  constexpr bool kScales = kIsa == Isa::AVX512 && std::is_same_v<T, float>;
+
   // e^x = 2^n * e^r, with |r| at most half of ln 2.
-  const Vec<T> bounded = at::vec::clamp(x, Vec<T>(kLowest), Vec<T>(kHighest));
+  const Vec<T> bounded = kScales ? x : at::vec::clamp(x, Vec<T>(kLowest), Vec<T>(kHighest));
   const Vec<T> rounded =
       at::vec::fmadd(bounded, Vec<T>(std::numbers::log2e_v<T>), Vec<T>(kRounder));
   const Vec<T> n = rounded - Vec<T>(kRounder);
-  const Vec<T> r =
-      at::vec::fmadd(n, Vec<T>(-kLn2Low), at::vec::fmadd(n, Vec<T>(-kLn2High), bounded));
+  // A fused product errs only as if x were off by 3e-9 of itself, far less than its own rounding.
+  constexpr bool kIsOneStep = kIsa != Isa::DEFAULT && std::is_same_v<T, float>;
+  const Vec<T> r = kIsOneStep ? at::vec::fmadd(n, Vec<T>(-std::numbers::ln2_v<T>), bounded)
+                              : at::vec::fmadd(n, Vec<T>(-kLn2Low),
+                                               at::vec::fmadd(n, Vec<T>(-kLn2High), bounded));
   Vec<T> series(kTerms.back());
 #pragma GCC unroll 16
   for (int i = kTerms.size() - 2; i >= 0; --i) {
     series = at::vec::fmadd(series, r, Vec<T>(kTerms[i]));
   }
+#ifdef CPU_CAPABILITY_AVX512
+  if constexpr (kScales) {
+    const Vec<T> lowest_normal((Limits::min_exponent - 1) * std::numbers::ln2_v<T>);
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, lowest_normal, _CMP_NLE_UQ), series, n);
+  }
+#endif
   const Vec<T> power =
       at::vec::cast<T>(at::vec::cast<Bits>(rounded) << at::vec::Vectorized<Bits>(kMantissaBits));
   return series * power;

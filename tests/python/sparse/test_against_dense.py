@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import sparseloom as sl
 from matrices import FLOATS, INTEGERS, OPERATIONS, Problem, random_matrix, with_row_lengths
 
 every_op = pytest.mark.parametrize("name", OPERATIONS)
@@ -52,6 +53,16 @@ def test_softmax_of_mostly_long_or_short_rows(dtype, offset, usual, device):
     problem = Problem("softmax", A, A, dtype=dtype)
     problem.inputs[0].data[A.indices()[0] % 3 == 1] += offset  # These rows need a shift.
     problem.assert_matches_dense()
+
+
+@pytest.mark.parametrize("length", [5, 300])
+def test_softmax_of_logits_of_every_magnitude(length, device):
+    scales = torch.logspace(-2, 37, 400, device=device)[:, None]
+    logits = torch.randn(len(scales), length, device=device)
+    logits[:, :2] *= scales
+    A = with_row_lengths([length] * len(scales), device).with_values(logits.flatten())
+    found = sl.softmax(A).values.view_as(logits)
+    torch.testing.assert_close(found, logits.double().softmax(1).float(), rtol=2e-5, atol=1e-30)
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "add", "maximum", "sum over dim 0"])
