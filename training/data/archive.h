@@ -3,6 +3,7 @@
 #pragma once
 
 #include <bit>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -16,6 +17,16 @@ static_assert(std::endian::native == std::endian::little, "stored numbers are li
 
 class ArchiveWriter {
  public:
+  /// Goes over the values twice, first only to learn how much memory to take.
+  template <typename... T>
+  static std::string bytes_of(const T&... values) {
+    ArchiveWriter writer;
+    writer(values...);
+    writer.bytes_.emplace().reserve(writer.size_);
+    writer(values...);
+    return std::move(*writer.bytes_);
+  }
+
   template <typename... T>
   void operator()(const T&... values) {
     (write(values), ...);
@@ -23,19 +34,24 @@ class ArchiveWriter {
 
   bool has_more() const { return true; }
 
-  std::string bytes;
-
  private:
+  void append(const void* data, size_t size) {
+    size_ += size;
+    if (bytes_) {
+      bytes_->append(static_cast<const char*>(data), size);
+    }
+  }
+
   template <typename T>
   void write(const T& value) {
     if constexpr (std::is_trivially_copyable_v<T>) {
-      bytes.append(reinterpret_cast<const char*>(&value), sizeof(T));
+      append(&value, sizeof(T));
     } else if constexpr (requires(T mutable_value) { mutable_value.fields(*this); }) {
       const_cast<T&>(value).fields(*this);
     } else {
       write(static_cast<uint64_t>(value.size()));
       if constexpr (std::is_trivially_copyable_v<typename T::value_type>) {
-        bytes.append(reinterpret_cast<const char*>(value.data()), value.size() * sizeof(value[0]));
+        append(value.data(), value.size() * sizeof(value[0]));
       } else {
         for (const auto& element : value) {
           write(element);
@@ -43,6 +59,9 @@ class ArchiveWriter {
       }
     }
   }
+
+  size_t size_ = 0;
+  std::optional<std::string> bytes_;
 };
 
 class ArchiveReader {

@@ -39,6 +39,7 @@ Learner::Learner(Encoding& encoding)
     : encoding_(encoding),
       spec_(encoding.spec),
       ids_(spec_.tables.size()),
+      frequent_ids_(spec_.tables.size()),
       quantiles_(spec_.features.size()) {
   for (const FeatureSpec& feature : spec_.features) {
     moments_.emplace_back(feature.columns.size());
@@ -73,10 +74,14 @@ void Learner::observe_feature(size_t index, const Rows& rows, std::span<const in
   if (has_vocabulary(feature) && !repeats_ids(feature, spec_)) {
     std::vector<int32_t>& counts = ids_[feature.info.table];
     const int64_t enough = spec_.tables[feature.info.table].min_count;
-    const auto count = [&](std::span<const int32_t> ids) {
+    int32_t& frequent = frequent_ids_[feature.info.table];
+    while (frequent < std::ssize(counts) && counts[frequent] >= enough) {
+      ++frequent;
+    }
+    const auto count = [&, first = frequent](std::span<const int32_t> ids) {
       for (const int32_t id : ids) {
-        if (int32_t& seen = count_of(counts, id); seen < enough) {
-          ++seen;
+        if (id >= first && count_of(counts, id) < enough) {
+          ++counts[id];
         }
       }
     };
@@ -133,8 +138,10 @@ void Learner::finish_table(size_t table) {
   if (std::ssize(kept) == seen.size() && !spec_.tables[table].padding_id) {
     encoding_.vocabularies[table] = std::move(seen);
     std::iota(ids.begin(), ids.end(), 1);
+    frequent_ids_[table] = static_cast<int32_t>(ids.size());
     return;
   }
+  frequent_ids_[table] = 0;
   std::ranges::fill(ids, 0);
   if (const std::optional<std::string>& padding = spec_.tables[table].padding_id) {
     // It keeps a row of its own, however rare it is in training.
@@ -212,8 +219,9 @@ void Learner::finish_labels() {
 void Learner::renumber(Rows& rows) const {
   for (size_t index = 0; index < spec_.features.size(); ++index) {
     if (const FeatureSpec& feature = spec_.features[index]; has_vocabulary(feature)) {
+      const int32_t frequent = frequent_ids_[feature.info.table];
       for (int32_t& id : rows.features[index].ids) {
-        id = ids_[feature.info.table][id];
+        id = id < frequent ? id + 1 : ids_[feature.info.table][id];
       }
     }
   }

@@ -29,6 +29,9 @@ class Learner {
   Sightings sightings_;
   /// For each table and sighted id: its count, and after finish() its row.
   std::vector<std::vector<int32_t>> ids_;
+  /// For each table, how many of the first ids need no visit to `ids_`, which misses the cache:
+  /// they have been counted enough, and after finish() each one's row is itself plus one.
+  std::vector<int32_t> frequent_ids_;
   std::vector<std::vector<Moments>> moments_;
   std::vector<Quantiles> quantiles_;
   std::vector<int64_t> class_counts_;

@@ -24,9 +24,7 @@ class RecordFile {
 
   template <typename... T>
   Place append(const T&... values) {
-    ArchiveWriter writer;
-    writer(values...);
-    return append_bytes(writer.bytes);
+    return append_bytes(ArchiveWriter::bytes_of(values...));
   }
 
   /// May be called from several threads.

@@ -71,6 +71,8 @@ void File::write_at(int64_t offset, std::string_view bytes) {
   write(bytes);
 }
 
+void File::start_sync() { ::sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE); }
+
 void File::sync() {
   // EINVAL comes from file systems that have nothing to flush.
   if (::fsync(descriptor_) != 0 && errno != EINVAL) {

@@ -24,6 +24,8 @@ class File {
   void write(std::string_view bytes);
   void write_at(int64_t offset, std::string_view bytes);
   void sync();
+  /// Has the disk start on what was written, so that `sync` has less to wait for.
+  void start_sync();
   /// Reserves `size` bytes on the disk and maps them. The mapping outlives this object.
   std::shared_ptr<void> map(int64_t size);
   /// The whole file, which must not be written to.

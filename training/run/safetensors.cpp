@@ -96,6 +96,9 @@ std::string write_tensors(const Draft& draft, const NamedTensors& tensors,
       const std::string_view bytes(bytes_of(on_host).data(), on_host.nbytes());
       checksum = crc32c(bytes, checksum);
       file.write(bytes);
+      if (std::ssize(bytes) == kChunkBytes) {
+        file.start_sync();
+      }
     });
   }
   file.write_at(kLengthBytes + kOpening.size(), hex_digits(checksum));
