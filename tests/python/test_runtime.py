@@ -19,6 +19,7 @@ KERNEL_TESTS = [
     *(f"sparse/test_{name}.py" for name in ("vectors", "against_dense", "semantics")),
     *(f"embedding/test_{name}.py" for name in ("lookup", "optimizers")),
     "trainer/test_layers.py::test_linear_maps_have_the_gradients_of_their_formula",
+    "trainer/test_layers.py::test_the_interaction_has_the_gradient_of_its_formula",
 ]
 
 
@@ -41,8 +42,9 @@ def test_older_instruction_sets(instruction_set):
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_results_do_not_depend_on_the_number_of_threads(name, threads):
-    A, B = (random_matrix((500, 400), "cpu") for _ in range(2))
+@pytest.mark.parametrize(("shape", "density"), [((500, 400), 0.4), ((8000, 100), 0.14)])
+def test_results_do_not_depend_on_the_number_of_threads(name, shape, density, threads):
+    A, B = (random_matrix(shape, "cpu", density) for _ in range(2))
     results = []
     for count in (1, 3):
         threads(count)
@@ -51,6 +53,19 @@ def test_results_do_not_depend_on_the_number_of_threads(name, threads):
         problem = Problem(name, *fresh, dtype=torch.float32)
         results.append(problem.ours(*problem.inputs))
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("name", ["softmax", "matmul", "attention"])
+@pytest.mark.parametrize(("shape", "density"), [((500, 400), 0.4), ((8000, 100), 0.14)])
+def test_gradients_do_not_depend_on_the_number_of_threads(name, shape, density, threads):
+    A = random_matrix(shape, "cpu", density)
+    problem = Problem(name, A, A, dtype=torch.float32)
+    gradients = []
+    for count in (1, 3):
+        threads(count)
+        result = problem.ours(*problem.inputs)
+        gradients.append(torch.autograd.grad(result, problem.inputs, result.detach()))
+    assert all(map(torch.equal, *gradients))
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")

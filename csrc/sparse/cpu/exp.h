@@ -12,7 +12,8 @@ template <typename T>
 constexpr T kMinusInfinity = -std::numeric_limits<T>::infinity();
 
 /// `e^x` to a few ulp, inline; at::vec's own is a call into Sleef, which torch may not export.
-/// Results well below the normal range are 0, those near overflow are huge or NaN, and NaN stays.
+/// Results well below the normal range are 0, and NaN stays NaN. Those near overflow or past it are
+/// huge, of either sign, or NaN.
 template <typename T>
 C10_ALWAYS_INLINE at::vec::Vectorized<T> exp_lanes(at::vec::Vectorized<T> x) {
   using Bits = at::vec::int_same_size_t<T>;

@@ -246,7 +246,7 @@ def thread_names(process):
 def test_runs_that_share_their_cores_stop_spinning_and_give_the_same_result(project):
     project.config["train"].update(threads=2, epochs=60, patience=60)
     cores = sorted(os.sched_getaffinity(0))[:2]
-    options = {"preexec_fn": lambda: os.sched_setaffinity(0, cores), "stderr": subprocess.DEVNULL}
+    options = {"preexec_fn": lambda: os.sched_setaffinity(0, cores)}
     runs = [f"run{i}" for i in range(3)]
     processes = [project.spawn("train", "config.json", "--out", run, **options) for run in runs]
     seen = set()
@@ -254,7 +254,8 @@ def test_runs_that_share_their_cores_stop_spinning_and_give_the_same_result(proj
         seen.update(*map(thread_names, processes))
         time.sleep(0.02)
     for process in processes:
-        process.communicate()
+        _, stderr = process.communicate()
+        assert process.returncode == 0, stderr
     assert "spin-governor\n" in seen
     project.spawn("train", "config.json", "--out", "alone").communicate()
     assert [project.outcome(run) for run in runs] == [project.outcome("alone")] * len(runs)

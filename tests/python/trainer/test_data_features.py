@@ -103,6 +103,17 @@ def test_the_vocabulary_counts_training_rows_only(work):
     assert found == ["a", "a", "<unseen>", "<unseen>", "<unseen>"]
 
 
+@pytest.mark.parametrize("min_count", [1, 2])
+def test_ids_are_counted_across_the_blocks_of_a_file(work, min_count):
+    first = [("often", "train")] * 2 + [("late", "train"), ("once", "train"), ("held", "valid")]
+    filler = [("often", "train")] * 3000
+    rows = [[x, i % 2, s, "-" * 1000] for i, (x, s) in enumerate([*first, *filler, first[2]])]
+    work.write("data.csv", to_csv([["x", "y", "s", "wide"], *rows]))
+    found = work.values(ID, tables={"t": {"min_count": min_count}}, split="s")
+    assert set(found) == {"often", "late", "<unseen>", *["once"] * (min_count == 1)}
+    assert found.count("<unseen>") == min_count
+
+
 def test_hashed_ids_are_stable_and_spread(work):
     write_column(work, [*range(1000), *range(1000)])
     rows = np.array(work.values(ID, tables={"t": {"hash_buckets": 10}}), dtype=int)
