@@ -115,4 +115,7 @@ class Table {
   int64_t map_version_ = 0;
 };
 
+/// The sizes of `values`, with another number of rows.
+std::vector<int64_t> sizes_with_rows(const at::Tensor& values, int64_t rows);
+
 }  // namespace sparseloom

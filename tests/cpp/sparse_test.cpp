@@ -115,6 +115,18 @@ TEST(Sparse, MatchesDenseInEveryFloatingType) {
   }
 }
 
+// Operands this wide and this much reused are copied out a few heads at a time.
+TEST(Sparse, WideOperandsMatchDense) {
+  at::manual_seed(0);
+  const CSR a = random_matrix({500, 500}, 0.05);
+  const at::Tensor values = random({a.nnz(), 3});
+  const at::Tensor x = random({500, 3, 45});
+  const at::Tensor dense = a.with_values(values).to_dense();
+  EXPECT_TRUE(matmul(a.with_values(values), x).allclose(at::einsum("ijh,jhd->ihd", {dense, x})));
+  expect_gradients([&](const Inputs& in) { return attention(in[0], in[1], in[2], a, 0.01); },
+                   {random(x.sizes()), random(x.sizes()), x});
+}
+
 TEST(Sparse, NamesTheFirstBadIndex) {
   try {
     const Pattern pattern(at::tensor({0, 1, 3}), at::tensor({0, 9, 7}), {2, 10});

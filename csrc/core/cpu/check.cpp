@@ -1,5 +1,6 @@
 // Each check first counts faults in loops that vectorise, and searches only if there is one.
 #include <sparseloom/core/check_kernel.h>
+#include <sparseloom/core/cpu/isa.h>
 #include <sparseloom/core/parallel.h>
 
 #include <algorithm>
@@ -89,12 +90,12 @@ Fault find_fault(Indices indices, const Args& args) {
 }  // namespace CPU_CAPABILITY
 
 template <>
-void run_cpu<Isa::CPU_CAPABILITY>(const CheckOffsetsArgs& args) {
+void run_cpu<kIsa>(const CheckOffsetsArgs& args) {
   *args.fault = find_fault(args.offsets, args);
 }
 
 template <>
-void run_cpu<Isa::CPU_CAPABILITY>(const CheckIndicesArgs& args) {
+void run_cpu<kIsa>(const CheckIndicesArgs& args) {
   *args.fault = find_fault(args.indices, args);
 }
 

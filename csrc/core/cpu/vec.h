@@ -1,13 +1,10 @@
 // What CPU kernels need on top of at::vec.
-//
-// Files in cpu/ are compiled once for each instruction set. All their code but the `run_cpu`
-// specialisations belongs in `namespace CPU_CAPABILITY`, or the linker could hand AVX code to the
-// baseline. For the same reason they have no static initialisers.
 #pragma once
 
 #include <ATen/OpMathType.h>
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
+#include <sparseloom/core/cpu/isa.h>
 #include <sparseloom/core/dispatch.h>
 
 #include <algorithm>
@@ -17,8 +14,6 @@
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {
-
-constexpr Isa kIsa = Isa::CPU_CAPABILITY;
 
 template <typename T>
 using Math = at::opmath_type<T>;

@@ -38,7 +38,6 @@ inline int lane_bits(int64_t count) {
 __device__ inline int64_t thread_index() {
   return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
 }
-__device__ inline int64_t thread_count() { return static_cast<int64_t>(gridDim.x) * blockDim.x; }
 __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
 
 namespace detail {

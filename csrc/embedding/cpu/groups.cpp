@@ -211,7 +211,7 @@ void group(const GroupArgs& args) {
 }  // namespace CPU_CAPABILITY
 
 template <>
-void run_cpu<Isa::CPU_CAPABILITY>(const GroupArgs& args) {
+void run_cpu<kIsa>(const GroupArgs& args) {
   group(args);
 }
 

@@ -1,10 +1,7 @@
-// The bags of all features form one range of work, which threads split by entries times columns.
-#include <sparseloom/core/parallel.h>
+// From ids to rows, and from rows to activations.
+#include <sparseloom/embedding/cpu/pieces.h>
 #include <sparseloom/embedding/cpu/rows.h>
 #include <sparseloom/embedding/lookup_kernel.h>
-
-#include <atomic>
-#include <ranges>
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {
@@ -33,33 +30,6 @@ Fault resolve(const Id* ids, const ResolveArgs args) {
     }
   }
   return {};
-}
-
-/// Calls `body(job, first_bag, last_bag)` for pieces that cover all bags of all jobs.
-template <typename Job, typename Body>
-void for_each_piece(std::span<const Job> jobs, const Body& body) {
-  const auto work_before = [](const Job& job, int64_t bag) {
-    return (job.bags.begin(bag) + bag) * job.dim;
-  };
-  int64_t total = 0;
-  for (const Job& job : jobs) {
-    total += work_before(job, job.bags.count);
-  }
-  parallel_for_pieces(total, kGrainSize, 1, [&](int64_t begin, int64_t end) {
-    for (const Job& job : jobs) {
-      const auto first_bag_from = [&](int64_t work) {
-        const auto bags = std::views::iota(int64_t{0}, job.bags.count);
-        const auto is_before = [&](int64_t bag) { return work_before(job, bag) < work; };
-        return static_cast<int64_t>(std::ranges::partition_point(bags, is_before) - bags.begin());
-      };
-      const int64_t work = work_before(job, job.bags.count);
-      if (begin < work && end > 0) {
-        body(job, first_bag_from(begin), first_bag_from(end));
-      }
-      begin -= work;
-      end -= work;
-    }
-  });
 }
 
 /// Gives the row of one entry after another, and requests later ones from memory.
@@ -157,15 +127,6 @@ C10_ALWAYS_INLINE void sum_rows(const Rows& rows, int64_t dim, Math<T>* out) {
   }
 }
 
-template <typename M>
-C10_ALWAYS_INLINE void divide_row(M* row, int64_t dim, M divisor) {
-  if (divisor != 1) {
-    for (int64_t column = 0; column < dim; ++column) {
-      row[column] = divisor == 0 ? 0 : row[column] / divisor;
-    }
-  }
-}
-
 template <typename T, typename Width>
 C10_NOINLINE void pool(const LookupJob& job, Width dim, int64_t first, int64_t last) {
   using M = Math<T>;
@@ -191,77 +152,6 @@ C10_NOINLINE void pool(const LookupJob& job, Width dim, int64_t first, int64_t l
   }
 }
 
-/// Whether all are within `limit`, which NaN is not.
-template <typename M>
-bool are_within(const M* values, int64_t count, M limit) {
-  at::vec::int_same_size_t<M> outside = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    outside |= !(std::abs(values[i]) <= limit);
-  }
-  return outside == 0;
-}
-
-/// Copies rows that lie `stride` apart, and returns whether all their elements are within `limit`.
-template <typename M>
-bool copy_within(const M* source, int64_t stride, int64_t rows, int64_t dim, M limit, M* out) {
-  Vec<M> within = Vec<M>(0) == Vec<M>(0);
-  bool tails_are_within = true;
-  for (int64_t row = 0; row < rows; ++row, source += stride, out += dim) {
-    int64_t column = 0;
-    for (; column + kLanes<M> <= dim; column += kLanes<M>) {
-      prefetch_ahead(source + column);
-      prefetch_ahead(out + column);
-      const Vec<M> values = load(source + column);
-      within = within & (values.abs() <= Vec<M>(limit));
-      store(out + column, values);
-    }
-    for (; column < dim; ++column) {
-      out[column] = source[column];
-      tails_are_within &= std::abs(source[column]) <= limit;
-    }
-  }
-  return tails_are_within && (within & Vec<M>(1)).zero_mask() == 0;
-}
-
-/// Returns whether a gradient overflowed.
-template <typename M>
-bool collect(const CollectJob job, int64_t first, int64_t last) {
-  constexpr int64_t kBagsPerCheck = 32;
-  const auto out_of = [&](int64_t bag) { return static_cast<M*>(job.out) + bag * job.dim; };
-  const M limit = job.limit<M>();
-  bool overflow = false;
-  for (int64_t start = first; start < last; start += kBagsPerCheck) {
-    const int64_t stop = std::min(start + kBagsPerCheck, last);
-    const M* upstream = static_cast<const M*>(job.upstream) + start * job.stride;
-    const int64_t size = (stop - start) * job.dim;
-    if (job.upstream == job.out) {
-      prefetch(upstream + size, size);
-    }
-    const bool is_moderate =
-        job.upstream == job.out ? are_within(upstream, size, limit)
-        : job.stride == job.dim
-            ? copy_within(upstream, 0, 1, size, limit, out_of(start))
-            : copy_within(upstream, job.stride, stop - start, job.dim, limit, out_of(start));
-    if (job.bags.offsets != nullptr && job.combiner != Combiner::Sum) {
-      for (int64_t bag = start; bag < stop; ++bag) {
-        divide_row(out_of(bag), job.dim, job.bags.divisor<M>(bag, job.combiner));
-      }
-    }
-    if (is_moderate && job.bags.weights == nullptr) {
-      continue;  // Without weights, no divisor is between 0 and 1.
-    }
-    for (int64_t bag = start; bag < stop; ++bag) {
-      const M weight = job.bags.largest_weight<M>(bag);
-      if (weight == 0 || !std::isfinite(weight) ||
-          !are_within(out_of(bag), job.dim, limit / std::max<M>(weight, 1))) {
-        overflow |= weight != 0;
-        std::fill_n(out_of(bag), job.dim, 0);
-      }
-    }
-  }
-  return overflow;
-}
-
 }  // namespace
 }  // namespace CPU_CAPABILITY
 
@@ -279,17 +169,6 @@ void run_cpu<kIsa>(const LookupArgs& args) {
         job.bags.offsets == nullptr ? gather<T>(job, dim, first, last)
                                     : pool<T>(job, dim, first, last);
       });
-    });
-  });
-}
-
-template <>
-void run_cpu<kIsa>(const CollectArgs& args) {
-  for_each_piece(args.jobs, [&](const CollectJob& job, int64_t first, int64_t last) {
-    dispatch_math(job.dtype, [&]<typename M>() {
-      if (collect<M>(job, first, last)) {
-        std::atomic_ref(*args.overflow) = true;
-      }
     });
   });
 }

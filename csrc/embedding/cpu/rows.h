@@ -1,4 +1,4 @@
-// What the lookup and the update share in handling a table's rows.
+// What the embedding kernels share in handling rows.
 #pragma once
 
 #include <sparseloom/core/cpu/vec.h>
@@ -52,6 +52,15 @@ C10_ALWAYS_INLINE void widen_row(const T* row, int64_t dim, Math<T>* out) {
   }
   for (; column < dim; ++column) {
     out[column] = static_cast<Math<T>>(row[column]);
+  }
+}
+
+template <typename M>
+C10_ALWAYS_INLINE void divide_row(M* row, int64_t dim, M divisor) {
+  if (divisor != 1) {
+    for (int64_t column = 0; column < dim; ++column) {
+      row[column] = divisor == 0 ? 0 : row[column] / divisor;
+    }
   }
 }
 

@@ -76,6 +76,7 @@ __device__ void pool(const LookupJob& job, int64_t bag, Columns columns) {
   }
 }
 
+/// One launch serves tables of several dtypes, and the dispatchers in dispatch.h are host code.
 __device__ void pool_any(const LookupJob& job, int64_t bag, Columns columns) {
   switch (job.dtype) {
     case Dtype::Float64:

@@ -4,6 +4,7 @@ namespace sparseloom {
 
 template <>
 void run_cpu<kIsa>(const MatmulArgs& args) {
+  TORCH_INTERNAL_ASSERT(!args.has_math_values);
   dispatch_floating(args.dtype, [&]<typename T>() {
     DenseRows<const T> values(args.values, args.heads, 1);
     if (args.order.data != nullptr && args.dots != nullptr) {

@@ -1,3 +1,4 @@
+#include <sparseloom/core/cpu/isa.h>
 #include <sparseloom/core/parallel.h>
 #include <sparseloom/sparse/pattern_kernel.h>
 
@@ -8,7 +9,7 @@
 namespace sparseloom {
 
 template <>
-void run_cpu<Isa::CPU_CAPABILITY>(const EntryRowsArgs& args) {
+void run_cpu<kIsa>(const EntryRowsArgs& args) {
   parallel_for_rows(args.crow, args.rows, 1, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       std::fill(args.out + args.crow[row], args.out + args.crow[row + 1], row);
@@ -18,7 +19,7 @@ void run_cpu<Isa::CPU_CAPABILITY>(const EntryRowsArgs& args) {
 
 // A counting sort, on one thread: it runs once for each pattern.
 template <>
-void run_cpu<Isa::CPU_CAPABILITY>(const TransposeArgs& args) {
+void run_cpu<kIsa>(const TransposeArgs& args) {
   const PatternView pattern = args.pattern;
   const auto for_each_entry = [&](const auto& visit) {
     for (int64_t matrix = 0; matrix < pattern.batch; ++matrix) {
@@ -54,7 +55,7 @@ void run_cpu<Isa::CPU_CAPABILITY>(const TransposeArgs& args) {
 }
 
 template <>
-void run_cpu<Isa::CPU_CAPABILITY>(const LinearizeArgs& args) {
+void run_cpu<kIsa>(const LinearizeArgs& args) {
   int64_t previous = -1;
   for (int64_t tuple = 0; tuple < args.nnz; ++tuple) {
     int64_t key = 0;

@@ -2,6 +2,7 @@
 // and long rows need no care. The lists are cut into pieces with equal numbers of entries. A merge
 // waits on its own last comparison, so each thread advances several pieces in turns.
 #include <c10/macros/Macros.h>
+#include <sparseloom/core/cpu/isa.h>
 #include <sparseloom/core/parallel.h>
 #include <sparseloom/sparse/union_kernel.h>
 
@@ -291,7 +292,7 @@ void write_crow(const UnionArgs& args, int64_t blocks) {
 }  // namespace CPU_CAPABILITY
 
 template <>
-void run_cpu<Isa::CPU_CAPABILITY>(const UnionArgs& args) {
+void run_cpu<kIsa>(const UnionArgs& args) {
   write_crow(args, write_plan(merge_pieces(args), args.plan));
 }
 
