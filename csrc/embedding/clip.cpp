@@ -11,10 +11,6 @@ at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters,
   std::vector<at::Tensor> gradients;
   for (Embedding embedding : embeddings) {
     norms.push_back(embedding->gradient_norm(p));
-    // Scaling the variable's gradient scales the rows.
-    if (const at::Tensor& gradient = embedding->variable().grad(); gradient.defined()) {
-      gradients.push_back(gradient);
-    }
   }
   for (const at::Tensor& parameter : parameters) {
     const auto owns = [&](const Embedding& each) { return each->variable().is_same(parameter); };
@@ -36,6 +32,9 @@ at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters,
   const at::Tensor factor = ((total + 1e-6).reciprocal() * max_norm).clamp_max(1);
   for (const at::Tensor& gradient : gradients) {
     gradient.mul_(factor.to(gradient.device()));
+  }
+  for (Embedding embedding : embeddings) {
+    embedding->scale_gradients(factor);
   }
   return total;
 }

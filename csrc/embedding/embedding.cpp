@@ -54,6 +54,13 @@ at::Tensor EmbeddingImpl::gradient_norm(double p) {
                        : at::linalg_vector_norm(at::stack(norms), p);
 }
 
+void EmbeddingImpl::scale_gradients(const at::Tensor& factor) {
+  TORCH_CHECK(factor.numel() == 1, "Embedding: factor must be one number, but has shape ",
+              factor.sizes());
+  const at::NoGradGuard no_grad;
+  engine_->gradients.scale(variable(), factor.squeeze());
+}
+
 void EmbeddingImpl::expect_cleared_gradients(bool expected) {
   engine_->gradients.expect_cleared(expected);
 }

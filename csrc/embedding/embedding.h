@@ -85,6 +85,8 @@ class EmbeddingImpl : public torch::nn::Module {
   void zero_grad(bool set_to_none = true) override;
   /// The p-norm of the collected gradients, after merging those of the same row on all ranks.
   at::Tensor gradient_norm(double p = 2);
+  /// Multiplies the collected gradients by a tensor of one number.
+  void scale_gradients(const at::Tensor& factor);
   /// Whether it is expected, and so no reason to warn, that others clear the variable's gradient.
   void expect_cleared_gradients(bool expected);
 

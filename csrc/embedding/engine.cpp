@@ -24,6 +24,16 @@ void reset_variable_after_backward(const std::weak_ptr<EmbeddingEngine>& weak,
   });
 }
 
+/// Under `torch.autograd.grad`, which only returns gradients, it does not.
+bool backward_accumulates_into(const at::Tensor& variable) {
+  const auto* plan = torch::autograd::get_current_graph_task_exec_info();
+  if (plan == nullptr || plan->empty()) {
+    return true;
+  }
+  const auto found = plan->find(torch::autograd::impl::try_get_grad_accumulator(variable).get());
+  return found != plan->end() && found->second.needed_;
+}
+
 class BatchSource final : public ActivationSource {
  public:
   BatchSource(const std::shared_ptr<EmbeddingEngine>& engine, Batch batch,
@@ -39,7 +49,8 @@ class BatchSource final : public ActivationSource {
 
   at::Tensor receive(const at::Tensor& variable, const variable_list& gradients) override {
     const std::shared_ptr<EmbeddingEngine> engine = engine_.lock();
-    if (engine && std::ranges::any_of(gradients, &at::Tensor::defined)) {
+    if (engine && std::ranges::any_of(gradients, &at::Tensor::defined) &&
+        backward_accumulates_into(variable)) {
       TORCH_CHECK(
           engine->moves() == moves_,
           "Embedding: the tables changed device or dtype between a lookup and its backward");

@@ -12,6 +12,10 @@ constexpr double kProbe = 0x1p-24;
 /// Every so many passes the collected gradients are merged, which bounds their memory.
 constexpr int64_t kPassesPerMerge = 16;
 constexpr int64_t kPassesBeforeWarning = 100;
+/// Merging cannot bound a dynamic table's ids. After so many passes, they may not outnumber both
+/// the table's rows and `kIdsAlwaysAllowed`.
+constexpr int64_t kPassesBeforeLimit = 1000;
+constexpr int64_t kIdsAlwaysAllowed = int64_t{1} << 16;
 
 std::vector<GradientSource> sources_of(const Pieces& pieces) {
   std::vector<GradientSource> sources;
@@ -131,6 +135,7 @@ void Gradients::collect(const at::Tensor& variable, const Batch& batch,
                         std::span<const at::Tensor> upstream) {
   const std::lock_guard lock(mutex_);
   follow_variable(variable);
+  refuse_endless_growth();
   at::Tensor overflow = copy_pieces(variable, batch, upstream);
   if (passes_ > 0) {
     overflow = overflow.logical_or(variable.grad().isinf());
@@ -150,6 +155,18 @@ void Gradients::collect(const at::Tensor& variable, const Batch& batch,
   if (passes_ == kPassesBeforeWarning) {
     TORCH_WARN("Embedding has collected the gradients of ", passes_, " lookups without applying ",
                "them. Call apply_gradients() after backward, or attach() an optimizer.");
+  }
+}
+
+void Gradients::refuse_endless_growth() const {
+  for (size_t i = 0; i < tables_.size() && passes_ >= kPassesBeforeLimit; ++i) {
+    const Table& table = tables_[i];
+    if (table.config().dynamic && !by_table_[i].empty()) {
+      const int64_t ids = by_table_[i].front().entries.rows.numel();
+      TORCH_CHECK(ids <= std::max(table.rows(), kIdsAlwaysAllowed), "Embedding: table \"",
+                  table.config().name, "\" holds the gradients of ", ids, " ids from ", passes_,
+                  " lookups, and takes no more. Call apply_gradients() or zero_grad().");
+    }
   }
 }
 
@@ -241,6 +258,14 @@ void Gradients::apply(const at::Tensor& variable) {
     launch(probe.device(), CheckFiniteArgs{dtype_of(probe), input_of(probe), fault});
   });
   update_tables(tables_, std::move(by_table), variable.device(), background.get());
+}
+
+void Gradients::scale(const at::Tensor& variable, const at::Tensor& factor) {
+  const std::lock_guard lock(mutex_);
+  if (variable.grad().defined()) {
+    variable.grad().mul_(factor.to(variable.device()));
+    follow_variable(variable);  // At once, since a dense optimizer may overwrite the number.
+  }
 }
 
 std::vector<at::Tensor> Gradients::norms(const at::Tensor& variable, double p) {

@@ -42,6 +42,7 @@ class Gradients {
                std::span<const at::Tensor> upstream);
   void apply(const at::Tensor& variable);
   void clear(const at::Tensor& variable);
+  void scale(const at::Tensor& variable, const at::Tensor& factor);
   /// The p-norm of each table's merged rows, on the variable's device.
   std::vector<at::Tensor> norms(const at::Tensor& variable, double p);
 
@@ -57,6 +58,7 @@ class Gradients {
   void expect_cleared(bool expected) { expects_cleared_ = expected; }
 
  private:
+  void refuse_endless_growth() const;
   /// Returns whether they overflowed, on the variable's device.
   at::Tensor copy_pieces(const at::Tensor& variable, const Batch& batch,
                          std::span<const at::Tensor> upstream);

@@ -8,6 +8,9 @@ from torch._compile import _disable_dynamo
 if TYPE_CHECKING:
     from sparseloom._embedding import Embedding
 
+# Not every scheduler sets "initial_lr". In the parameter group, this is saved with the optimizer.
+_RATE_AT_START = "lr_when_attached"
+
 
 class Attachment:
     """The step hooks of one optimizer. ``remove()`` undoes ``Embedding.attach``."""
@@ -16,12 +19,12 @@ class Attachment:
         self._embedding = embedding
         self._follows_scheduler = follows
         # zero_grad and GradScaler reach the collected gradients through the variable.
-        if self._group_of(optimizer) is None:
+        if (group := self._group_of(optimizer)) is None:
             group = optimizer.param_groups[-1]
             group["params"].append(embedding.variable)
             if "param_names" in group:
                 group["param_names"].append("variable")
-        self._rate_at_start = float((self._group_of(optimizer) or {}).get("lr", 0))
+        self._rate_at_start = group.setdefault(_RATE_AT_START, float(group.get("lr", 0)))
         self._waits_for_closure = False
         self._hooks = (
             optimizer.register_step_pre_hook(self._before_step),
@@ -77,6 +80,7 @@ class Attachment:
             gradient.div_(scale.to(gradient.device))
         group = self._group_of(optimizer)
         if self._follows_scheduler and group is not None and "lr" in group:
-            initial = float(group.get("initial_lr", self._rate_at_start))
+            at_start = group.setdefault(_RATE_AT_START, self._rate_at_start)
+            initial = float(group.get("initial_lr", at_start))
             embedding._rate_factor = float(group["lr"]) / initial if initial > 0 else 1.0
         embedding.apply_gradients()

@@ -55,7 +55,7 @@ class Bags:
         """From a nested tensor of shape ``[batch, ragged]``, in either layout."""
         if ids.dim() != 2:
             raise ValueError(f"Bags: nested ids must have two dimensions, but have {ids.dim()}")
-        if _is_packed(ids) and (weights is None or _is_packed(weights)):
+        if _is_packed(ids) and (weights is None or _is_packed_like(weights, ids)):
             offsets = ids.offsets()  # type: ignore[attr-defined]
             return Bags(ids.values(), offsets, None if weights is None else weights.values())
         rows = ids.unbind(), () if weights is None else weights.unbind()
@@ -91,6 +91,13 @@ class Bags:
 def _is_packed(nested: Any) -> bool:
     """Whether it has values and offsets already, which only Python's jagged layout can."""
     return nested.layout == torch.jagged and nested.lengths() is None
+
+
+def _is_packed_like(nested: Any, other: Any) -> bool:
+    if not _is_packed(nested):
+        return False
+    ours, theirs = nested.offsets(), other.offsets()
+    return ours is theirs or torch.equal(ours, theirs.to(ours))
 
 
 def to_engine_inputs(features: Any) -> tuple[Any, Any]:

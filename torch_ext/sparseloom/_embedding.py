@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 from sparseloom import optim
 from sparseloom._attach import Attachment
 from sparseloom._bags import Bags, to_engine_inputs
-from sparseloom._from_modules import features_like
+from sparseloom._from_modules import features_like, placed_like
 from sparseloom._library import ops
 from sparseloom._mapped import MappedTable, Share
-from sparseloom._state_dict import AnyAttribute, state_of, take_parts
+from sparseloom._state_dict import AnyAttribute, has_slots, state_of, take_parts
 from sparseloom._table_config import (
     FeatureConfig,
     Initializer,
@@ -160,8 +159,7 @@ class Embedding(nn.Module):
         """
         features = features_like(modules)
         embedding = Embedding(features, optimizer, process_group=process_group)
-        weight = next((p for module in modules.values() for p in module.parameters()), None)
-        return embedding if weight is None else embedding.to(weight.device)
+        return placed_like(modules, embedding)
 
     @_disable_dynamo
     def forward(self, features: Features) -> dict[str, Tensor]:
@@ -214,11 +212,8 @@ class Embedding(nn.Module):
 
         If a gradient is not finite, this drops them all, changes nothing and raises.
         """
-        step_count = self._engine.step_count
-        rates = [
-            self._optimizer_of(table)._rate(partial(step_count, name), self._rate_factor)
-            for name, table in self.tables.items()
-        ]
+        optimizers = {name: self._optimizer_of(table) for name, table in self.tables.items()}
+        rates = optim._next_rates(optimizers, self._engine.step_count, self._rate_factor)
         self._engine.apply_gradients(rates)
 
     @_disable_dynamo
@@ -336,7 +331,8 @@ class Embedding(nn.Module):
             raise TypeError(
                 "an Embedding with a process group cannot be copied or pickled; use state_dict"
             )
-        return {**super().__getstate__(), "_engine": self._engine.state(), "_attachment": None}
+        detached = {"_attachment": None, "_rate_factor": 1.0}
+        return {**super().__getstate__(), **detached, "_engine": self._engine.state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -347,10 +343,7 @@ class Embedding(nn.Module):
             table: replace(
                 table,
                 initializer=table.initializer if table.dynamic else Initializer("constant"),
-                frozen=table.frozen
-                and not any(
-                    f"{name}.{s}" in stored for s in self._optimizer_of(table)._slot_is_rowwise
-                ),
+                frozen=table.frozen and not has_slots(stored, name, self._optimizer_of(table)),
                 on_host=table.on_host or table.path is not None,
                 path=None,
             )

@@ -1,13 +1,18 @@
 """The configuration that stands for ``nn.Embedding`` and ``nn.EmbeddingBag`` modules."""
 
+import warnings
 from collections.abc import Mapping
+from typing import TypeVar
 
 from torch import Tensor, nn
 
 from sparseloom._table_config import FeatureConfig, TableConfig
 
+Modules = Mapping[str, nn.Module] | nn.ModuleDict
+Module = TypeVar("Module", bound=nn.Module)
 
-def features_like(modules: Mapping[str, nn.Module] | nn.ModuleDict) -> dict[str, FeatureConfig]:
+
+def features_like(modules: Modules) -> dict[str, FeatureConfig]:
     tables: dict[Tensor, TableConfig] = {}
     features: dict[str, FeatureConfig] = {}
     for name, module in modules.items():
@@ -28,6 +33,16 @@ def features_like(modules: Mapping[str, nn.Module] | nn.ModuleDict) -> dict[str,
     return features
 
 
+def placed_like(modules: Modules, embedding: Module) -> Module:
+    """On the modules' device. If all have one 16-bit dtype, so have the activations."""
+    weights = [weight for module in modules.values() for weight in module.parameters()]
+    if not weights:
+        return embedding
+    dtype = weights[0].dtype
+    is_narrow = dtype.itemsize == 2 and all(weight.dtype == dtype for weight in weights)
+    return embedding.to(weights[0].device, dtype if is_narrow else None)
+
+
 def _table_like(name: str, module: nn.Module) -> TableConfig:
     if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
         raise TypeError(
@@ -40,6 +55,12 @@ def _table_like(name: str, module: nn.Module) -> TableConfig:
             f'from_modules: "{name}" uses mode="max", max_norm or scale_grad_by_freq, '
             "which sl.Embedding does not have"
         )
+    padding = module.padding_idx
+    if isinstance(module, nn.Embedding) and padding is not None and module.weight[padding].any():
+        warnings.warn(
+            f'from_modules: the padding row of "{name}" is not zero, but will read as zeros',
+            stacklevel=4,
+        )
     return TableConfig(
         module.num_embeddings,
         module.embedding_dim,
@@ -48,5 +69,5 @@ def _table_like(name: str, module: nn.Module) -> TableConfig:
         initializer=module.weight,
         dtype=module.weight.dtype,
         frozen=not module.weight.requires_grad,
-        padding_id=module.padding_idx,
+        padding_id=padding,
     )

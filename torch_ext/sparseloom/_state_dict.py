@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+from sparseloom.optim import Optimizer
+
 if TYPE_CHECKING:
     from sparseloom._embedding import Embedding
 
@@ -42,10 +44,19 @@ def state_of(embedding: "Embedding") -> dict[str, Any]:
     return state
 
 
+def has_slots(state: dict[str, Any], table: str, optimizer: Optimizer) -> bool:
+    """A table that was frozen from the start has none."""
+    return any(f"{table}.{slot}" in state for slot in optimizer._slot_is_rowwise)
+
+
 def take_parts(
     embedding: "Embedding", state_dict: dict[str, Any], prefix: str, missing_keys: list[str]
 ) -> list[Part]:
     """Removes the module's entries from ``state_dict``. A missing one keeps its present value."""
+    for name, table in embedding.tables.items():
+        if table.frozen and has_slots(state_dict, prefix + name, embedding._optimizer_of(table)):
+            for frozen in (False, True):  # Thawing makes the slots.
+                embedding.set_frozen(name, frozen)
     own = embedding._engine.state()
 
     def take(key: str) -> Any:

@@ -11,7 +11,7 @@ The formulas, defaults and checks are the C++ library's; ``repr`` shows every va
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from sparseloom._library import ops
@@ -55,15 +55,15 @@ class Optimizer:
         except (TypeError, ValueError):
             raise ValueError(f"{self.name}: {key} cannot be {value!r}") from None
 
-    def _rate(self, step_count: Callable[[], int], factor: float) -> float:
-        """The rate for a table's next update. ``factor`` is an attached scheduler's."""
+    def _next_rate(self, factor: float) -> float | Callable[[int], float]:
+        """The rate of the next update, or the function that gives it from a table's step count."""
         rate: Any = self.learning_rate
         if not callable(rate):
             return float(rate) * factor
         try:
             inspect.signature(rate).bind()
         except TypeError:
-            return float(rate(step_count()))
+            return rate
         return float(rate())
 
     def __getattr__(self, key: str) -> Any:
@@ -77,6 +77,17 @@ class Optimizer:
             {"learning_rate": None} | self._arguments | {"learning_rate": self.learning_rate}
         )
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in arguments.items())})"
+
+
+def _next_rates(
+    optimizers: Mapping[str, Optimizer], step_count: Callable[[str], int], factor: float
+) -> list[float]:
+    """Tables that share an optimizer ask it once. ``factor`` is an attached scheduler's."""
+    rates = {each: each._next_rate(factor) for each in dict.fromkeys(optimizers.values())}
+    return [
+        float(rate(step_count(table))) if callable(rate := rates[optimizer]) else rate
+        for table, optimizer in optimizers.items()
+    ]
 
 
 class SGD(Optimizer):

@@ -128,6 +128,8 @@ def test_nested_and_sparse_inputs(device):
         bags = sl.Bags.from_nested(nested, torch.nested.as_nested_tensor(weights, layout=layout))
         emb({"x": bags})["x"].sum().backward()
         assert_equals(torch.cat([row.grad for row in weights]), [7, 15, 11])
+        with pytest.raises(RuntimeError, match="as long as its row of ids"):
+            sl.Bags.from_nested(nested, torch.nested.as_nested_tensor(weights[::-1], layout=layout))
     id_values = torch.tensor([[1, 3], [0, 0], [0, 2]], device=device).to_sparse()
     assert_equals(emb({"x": id_values})["x"], [[10, 12], [0, 0], [5, 6]])
     dense = torch.randn(2, 3, 4, dtype=torch.float64, device=device).relu()

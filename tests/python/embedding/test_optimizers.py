@@ -268,6 +268,16 @@ def test_callable_learning_rates(device):
         assert_equals(emb.table("t"), [[-7]])
 
 
+def test_tables_that_share_a_callable_rate_ask_it_once(device):
+    rates, zeros = iter([1, 2]), sl.Initializer("constant")
+    tables = {name: sl.TableConfig(1, 1, name=name, initializer=zeros) for name in "ab"}
+    features = {name: sl.FeatureConfig(table) for name, table in tables.items()}
+    emb = sl.Embedding(features, sl.optim.SGD(lambda: next(rates))).to(device)
+    sum(emb(dict.fromkeys("ab", torch.tensor(0))).values()).backward()
+    emb.apply_gradients()
+    assert_equals(torch.cat([emb.table(name) for name in "ab"]), [[-1], [-1]])
+
+
 @pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=lambda o: o.name)
 def test_a_rate_of_zero_moves_nothing(optimizer, device):
     emb = one_table(TABLE, type(optimizer)(0), device)

@@ -106,6 +106,15 @@ def test_a_bad_state_changes_nothing(key, value, message):
     assert_same_bits(emb, before)
 
 
+def test_a_table_that_was_thawed_loads_into_its_frozen_config(device):
+    saved, fresh = (one_table(TABLE, sl.optim.Adagrad(), device, frozen=True) for _ in range(2))
+    saved.set_frozen("t", False)
+    train_step(saved, [0, 2])
+    fresh.load_state_dict(saved.state_dict())
+    assert_same_bits(fresh, saved.state_dict())
+    assert fresh.tables["t"].frozen
+
+
 def test_weights_load_without_slots():
     served = one_table(optimizer=sl.optim.SGD())
     trained = one_table(torch.ones(4, 2), sl.optim.Adagrad())

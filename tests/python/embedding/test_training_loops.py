@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sparseloom as sl
-from embedding_support import TABLE, assert_equals, one_table, random_bags, train_step
+from embedding_support import TABLE, assert_equals, module_of, one_table, random_bags, train_step
 
 
 class Plain(nn.ModuleDict):
@@ -119,6 +119,13 @@ def gradient_of_other_inputs(model, batch, other):
 
 
 @each_step
+def gradient_of_all_parameters(model, batch, other):
+    loss = model(batch)
+    torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+    loss.backward(inputs=list(model.parameters()))
+
+
+@each_step
 def clipping(model, batch, other):
     for inputs in (batch, other):
         model(inputs).backward()
@@ -150,10 +157,20 @@ def scheduler(model, optimizer, batches):
         schedule.step()
 
 
+def resuming_after_a_cut_in_the_rate(model, optimizer, batches):
+    optimizer.param_groups[0]["lr"] /= 4
+    resumed = type(optimizer)(model.parameters())
+    resumed.load_state_dict(optimizer.state_dict())
+    if isinstance(model.emb, sl.Embedding):
+        model.emb.attach(resumed)
+    one_pass(model, resumed, batches)
+
+
 LOOPS = (
     "one_pass several_forwards micro_batches unused_feature retain_graph "
     "a_backward_for_each_feature zero_grad_between_passes gradient_of_other_inputs clipping "
-    "offloading checkpointing closure scheduler"
+    "gradient_of_all_parameters offloading checkpointing closure scheduler "
+    "resuming_after_a_cut_in_the_rate"
 )
 
 
@@ -202,6 +219,28 @@ def test_two_modules_in_two_threads(device):
         assert_equals(ours.emb.table("b"), theirs.emb["b"].weight.detach())
 
 
+def test_two_modules_on_one_optimizer(device):
+    modules = nn.ModuleList(one_table([[1]], sl.optim.SGD(rate), device) for rate in (1, 2))
+    optimizer = torch.optim.SGD(modules.parameters(), 0.1)
+    for emb in modules:
+        emb.attach(optimizer)
+    first, second = (emb({"x": torch.tensor(0)})["x"] for emb in modules)
+    (3 * first * second).backward()
+    optimizer.step()
+    assert_equals(torch.cat([emb.table("t") for emb in modules]), [[-2], [-5]])
+
+
+def test_a_copy_leaves_the_schedule_behind(device):
+    emb = one_table([[0]], sl.optim.SGD(1), device)
+    optimizer = torch.optim.SGD(emb.parameters(), 0.1)
+    emb.attach(optimizer)
+    optimizer.param_groups[0]["lr"] = 0
+    optimizer.step()
+    twin = copy.deepcopy(emb)
+    train_step(twin, [0])
+    assert_equals(twin.table("t"), [[-1]])
+
+
 def test_attach_adopts_the_variable_and_can_be_undone(device):
     emb = one_table([[0]], sl.optim.SGD(1), device)
     optimizer = torch.optim.SGD(nn.Linear(1, 1).named_parameters(), 0.1)
@@ -232,13 +271,15 @@ def test_a_penalty_on_all_parameters_is_harmless(device):
     assert_equals(emb.table("t"), [[-1]])
 
 
-def test_an_optimizer_that_overwrites_gradients_is_harmless(device):
+@pytest.mark.parametrize("max_norm", [2, 0.25])
+def test_an_optimizer_that_overwrites_gradients_is_harmless(max_norm, device):
     emb = one_table([[0]], sl.optim.SGD(1), device)
     optimizer = torch.optim.SGD(emb.parameters(), 0.1, momentum=0.9, nesterov=True, foreach=True)
     emb({"x": torch.tensor(0)})["x"].backward()
+    sl.clip_grad_norm_(emb, max_norm)
     optimizer.step()
     emb.apply_gradients()
-    assert_equals(emb.table("t"), [[-1]])
+    assert_equals(emb.table("t"), [[-min(max_norm, 1)]], atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("zeroes", [False, True])
@@ -250,6 +291,25 @@ def test_forgetting_to_apply_warns(zeroes, device):
                 nn.Sequential(emb).zero_grad()
             emb({"x": torch.tensor([1])})["x"].sum().backward()
     assert_equals(emb.table("t"), TABLE)
+
+
+@pytest.mark.filterwarnings("ignore:Embedding has collected")
+def test_forgetting_to_apply_cannot_gather_ids_without_end(device):
+    emb = module_of(sl.TableConfig(0, 1, name="t", dynamic=True), device=device)
+    with pytest.raises(RuntimeError, match=r'table "t" holds .* from 1000 lookups'):
+        for ids in torch.arange(1001 * 70).split(70):
+            emb({"x": ids})["x"].sum().backward()
+    emb.apply_gradients()
+    assert len(emb.table_ids("t")) == 1000 * 70
+
+
+def test_from_modules_keeps_a_narrow_dtype_and_warns_of_a_padding_row(device):
+    weights = torch.ones(3, 2, dtype=torch.bfloat16, device=device)
+    module = nn.Embedding.from_pretrained(weights, padding_idx=0)
+    with pytest.warns(UserWarning, match='padding row of "x" is not zero'):
+        emb = sl.Embedding.from_modules({"x": module})
+    ids = torch.tensor([1, 2], device=device)
+    torch.testing.assert_close(emb({"x": ids})["x"], module(ids))
 
 
 def test_from_modules(device):
