@@ -15,7 +15,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 CONFIGURE = $(BIN)/cmake -S . -G Ninja -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_ARGS)
 CPP_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
 
-.PHONY: build demo test test-sanitize test-races test-full gpu-check lint format bench clean
+.PHONY: build demo test test-sanitize test-readers test-races test-full gpu-check lint format bench clean
 
 build: $(VENV)/.requirements
 	$(CONFIGURE) -B build
@@ -30,16 +30,23 @@ test: $(VENV)/.requirements-dev build
 	$(BIN)/ctest --test-dir build --output-on-failure
 	$(BIN)/python -m pytest
 
-test-sanitize: SANITIZERS = address,undefined
+CONFIGURE_SANITIZED = $(CONFIGURE) -B build/$@ -DSPARSELOOM_SANITIZE=$(SANITIZERS) \
+  -DSPARSELOOM_TESTS=ON -DSPARSELOOM_WERROR=OFF -DSPARSELOOM_CUDA=OFF \
+  -DSPARSELOOM_PACKAGE_DIR=$(CURDIR)/build/$@/package
+
+test-sanitize test-readers: SANITIZERS = address,undefined
 test-races: SANITIZERS = thread
 test-sanitize test-races: $(VENV)/.requirements
-	$(CONFIGURE) -B build/$@ -DSPARSELOOM_SANITIZE=$(SANITIZERS) -DSPARSELOOM_TESTS=ON \
-	  -DSPARSELOOM_WERROR=OFF -DSPARSELOOM_CUDA=OFF -DSPARSELOOM_TRAINER=OFF \
-	  -DSPARSELOOM_PACKAGE_DIR=$(CURDIR)/build/$@/package
+	$(CONFIGURE_SANITIZED) -DSPARSELOOM_TRAINER=OFF
 	$(BIN)/cmake --build build/$@
 	ATEN_CPU_CAPABILITY=avx2 $(BIN)/ctest --test-dir build/$@ --output-on-failure
 
-test-full: test test-sanitize test-races
+test-readers: $(VENV)/.requirements
+	$(CONFIGURE_SANITIZED)
+	$(BIN)/cmake --build build/$@ --target sparseloom_data_tests
+	$(BIN)/ctest --test-dir build/$@ --output-on-failure --tests-regex sparseloom_data_tests
+
+test-full: test test-sanitize test-readers test-races
 	$(BIN)/python -m pytest -m slow
 	tools/test_installs.sh
 	tools/test_oldest_torch.sh

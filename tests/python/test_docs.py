@@ -17,7 +17,7 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # These take minutes, or build this very checkout, so each is run by the file beside it.
 RUN_ELSEWHERE = {
     "pip install": "tools/test_installs.sh",
-    ".venv/bin/cmake": "tests/cpp/CMakeLists.txt",
+    ".venv/bin/cmake": "tests/python/test_docs.py",
 }
 
 
@@ -93,6 +93,13 @@ def test_commands_then_python(page, run, tmp_path):
         run("torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 script.py")
     else:
         exec(code, {})
+
+
+@pytest.mark.slow
+def test_the_cmake_commands_build_the_outside_project():
+    page = ROOT / "docs" / "getting-started.md"
+    (commands,) = (block for block in blocks(page, "sh") if ".venv/bin/cmake" in block)
+    subprocess.run(["sh", "-ec", commands + "build/example/recommender"], cwd=ROOT, check=True)
 
 
 def test_configs_train(run, tmp_path):

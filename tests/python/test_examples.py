@@ -1,7 +1,9 @@
 """The examples against their twins in PyTorch Geometric and dense torch."""
 
+import re
 import runpy
 
+import pytest
 import torch
 
 import sparseloom as sl
@@ -50,3 +52,10 @@ def test_transformer_block_matches_dense_torch(device):
 def test_transformer_example_runs(capsys):
     example("masked_transformer")["main"]()
     assert capsys.readouterr().out.startswith("(4096, 64) from 3.")
+
+
+@pytest.mark.slow
+def test_the_demo_beats_its_baseline(capfd):
+    example("demo/run")["main"]()
+    ours, trivial = re.search(r"^auc +(\S+) +(\S+)$", capfd.readouterr().out, re.M).groups()
+    assert float(ours) > float(trivial) + 0.15

@@ -18,6 +18,7 @@ OLDER = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(NATIVE)] if NATIVE in INSTRUCT
 KERNEL_TESTS = [
     *(f"sparse/test_{name}.py" for name in ("vectors", "against_dense", "semantics")),
     *(f"embedding/test_{name}.py" for name in ("lookup", "optimizers")),
+    "embedding/test_large.py::test_stochastic_rounding_accumulates_small_updates",
     "trainer/test_layers.py::test_linear_maps_have_the_gradients_of_their_formula",
     "trainer/test_layers.py::test_the_interaction_has_the_gradient_of_its_formula",
 ]

@@ -61,6 +61,30 @@ def test_public_ops(device):
     opcheck(ops.segment_softmax.default, (A.values, columns + rows))
 
 
+def test_public_ops_pass_gradcheck(device):
+    A, B = (random_matrix((2, 3, 4), device, heads=(2,)) for _ in range(2))
+    factors = torch.randn(2, 1, 1, dtype=torch.float64, device=device)
+
+    def mul(a, factor):
+        return ops.sparse_matrix_mul(A.crow, a, A.shape, factor)
+
+    def add(a, b, alpha, beta):
+        return ops.sparse_matrix_add(A.crow, A.col, a, B.crow, B.col, b, A.shape, alpha, beta)[-1]
+
+    def maximum(a, b):
+        return ops.sparse_sparse_maximum(A.indices().T, a, A.shape, B.indices().T, b, B.shape)[-1]
+
+    for function, *inputs in (
+        (lambda a: ops.sparse_matrix_softmax(A.crow, a), A.values),
+        (mul, A.values, factors),
+        (add, A.values, B.values, *factors.flatten()),
+        (maximum, A.values, B.values),
+    ):
+        leaves = [tensor.detach().clone().requires_grad_() for tensor in inputs]
+        assert torch.autograd.gradcheck(function, leaves, check_forward_ad=True)
+        assert torch.autograd.gradgradcheck(function, leaves, fast_mode=True)
+
+
 def test_internal_ops(device):
     with RecordCalls() as recorder:
         for name in OPERATIONS:
