@@ -152,7 +152,8 @@ struct Block {
 template <typename T>
 class ShortRows {
  public:
-  static constexpr int64_t kMost = 64;
+  /// Few, since memory falls idle while they are gone over again.
+  static constexpr int64_t kMost = 16;
 
   template <typename Term>
   C10_ALWAYS_INLINE ShortRows(const Block& block, int64_t first, const Term& term)
