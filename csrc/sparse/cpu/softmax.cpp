@@ -81,14 +81,18 @@ C10_ALWAYS_INLINE bool is_left_to_divide(const Row& row, Vec<T> total, const T* 
   return false;
 }
 
-/// With no shift, the exponentials of a block are one loop with no regard for rows.
+/// With no shift, the exponentials are one loop with no regard for where rows end.
 template <typename T>
 C10_NOINLINE void softmax_block(const Block block, const T* x, T* powers, T* y) {
-  for (int64_t i = 0; i < block.size; i += kLanes<T>) {
-    store(powers + i, exp_lanes(load_input(x + i)));
-  }
+  int64_t ready = 0;
+  const auto exponentiate_up_to = [&](int64_t end) __attribute__((always_inline)) {
+    for (; ready < end; ready += kLanes<T>) {
+      store(powers + ready, exp_lanes(load_input(x + ready)));
+    }
+  };
   const auto power = [=](int64_t i) { return load(powers + i); };
   if (block.heads > 1) {
+    exponentiate_up_to(block.size);
     return block.for_each_row<T>([=](const auto& row) {
       if (const Vec<T> total = row.sum(power); is_left_to_divide(row, total, x, y)) {
         divide(row, powers, total, y);
@@ -97,6 +101,8 @@ C10_NOINLINE void softmax_block(const Block block, const T* x, T* powers, T* y) 
   }
   const auto write = [=](int64_t i, Vec<T> total) { store_result(y + i, power(i) / total); };
   for (int64_t first = block.first_row; first < block.last_row; first += ShortRows<T>::kMost) {
+    const int64_t last = std::min(first + ShortRows<T>::kMost, block.last_row);
+    exponentiate_up_to(block.crow[last] - block.start);
     const ShortRows<T> rows(block, first, power);
     if (rows.are_sums_between(kSmallestTotal, kLargestTotal)) {
       rows.write_all(write);
