@@ -118,16 +118,17 @@ Math<T> dot(const T* a, const T* b, int64_t count) {
   return total;
 }
 
-/// Starts loading `count` elements that a gather will soon need.
-template <typename T>
-C10_ALWAYS_INLINE void prefetch(const T* data, int64_t count) {
+/// L2 holds more, and can wait for several times as many lines from memory at once. The values are
+/// those of `__builtin_prefetch`.
+enum class Into : int8_t { L1 = 3, L2 = 2 };
+
+/// Starts loading `count` elements.
+template <Into cache = Into::L1, typename T>
+C10_ALWAYS_INLINE void prefetch(const T* data, int64_t count = 1) {
   for (int64_t i = 0; i < count; i += kCacheLine / sizeof(T)) {
-    __builtin_prefetch(data + i);
+    __builtin_prefetch(data + i, /*rw=*/0, static_cast<int>(cache));
   }
 }
-
-/// Requests a line into L2, for a use so much later that it would not last in L1.
-C10_ALWAYS_INLINE void prefetch_far(const void* position) { __builtin_prefetch(position, 0, 2); }
 
 /// For a loop that goes through an array in order, which a processor alone follows too timidly.
 C10_ALWAYS_INLINE void prefetch_ahead(const void* position) {

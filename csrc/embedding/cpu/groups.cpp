@@ -56,7 +56,7 @@ class Slots {
   C10_NOINLINE void mark(const int32_t* slots, int64_t count, const char* wanted, int64_t step) {
     uint64_t* words = words_.get();
     for_each_value(slots, 0, count, [&](int64_t /*entry*/, uint32_t slot) {
-      prefetch_far(std::exchange(wanted, wanted + step));
+      prefetch<Into::L2>(std::exchange(wanted, wanted + step));
       uint64_t& word = words[slot / kSlotsPerWord];
       const uint64_t seen = uint64_t{1} << slot % kSlotsPerWord;
       word |= seen | (word & seen) << kSlotsPerWord;

@@ -39,7 +39,7 @@ class RowReader {
   RowReader(const LookupJob& job, Width dim)
       : table_(static_cast<const T*>(job.table)),
         rows_(job.bags.rows),
-        lookaheads_(rows_ahead<T>(dim)),
+        lookahead_(rows_ahead<T>(dim)),
         last_entry_(job.bags.entries - 1),
         dim_(dim) {}
 
@@ -47,9 +47,9 @@ class RowReader {
   template <typename Use>
   C10_ALWAYS_INLINE bool read(int64_t entry, const Use& use) const {
     prefetch_ahead(rows_ + entry);
-    for (const int64_t ahead : lookaheads_) {
+    for (const int64_t ahead : {lookahead_.far, lookahead_.near}) {
       const int64_t later = rows_[std::min(entry + ahead, last_entry_)];
-      prefetch(table_ + std::max<int64_t>(later, 0) * dim_, dim_);
+      prefetch<Into::L2>(table_ + std::max<int64_t>(later, 0) * dim_, dim_);
     }
     const int64_t row = rows_[entry];
     if (row >= 0) {
@@ -61,7 +61,7 @@ class RowReader {
  private:
   const T* table_;
   const int64_t* rows_;
-  std::array<int64_t, 2> lookaheads_;
+  Lookahead lookahead_;
   int64_t last_entry_;
   Width dim_;
 };

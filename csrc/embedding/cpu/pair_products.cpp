@@ -120,8 +120,8 @@ void forward(const PairProductsArgs args, int64_t begin, int64_t end) {
         wanted = wanted + 1 < count ? wanted + 1 : 0;
         const T* target = out + tile * width * step;
         multiply_fields(fields.at(0), width, first, j, products.at(0), [=](int64_t column) {
-          prefetch_far(next + column * kLanes<T>);
-          prefetch_far(target + column * step);
+          prefetch<Into::L2>(next + column * kLanes<T>);
+          prefetch<Into::L2>(target + column * step);
         });
       }
     }
@@ -205,8 +205,8 @@ C10_NOINLINE void backward_columns(const PairProductsBackwardArgs args, int64_t 
     sum.store(out + v * kLanes<T>, lanes_of(v));
     if (v * kLanes<T> * sizeof(T) % kCacheLine == 0) {
       const int64_t at = later + i * wanted.stride + v * kLanes<T>;
-      prefetch_far(static_cast<const T*>(wanted.values) + at);
-      prefetch_far(static_cast<const T*>(wanted.gradient) + at);
+      prefetch<Into::L2>(static_cast<const T*>(wanted.values) + at);
+      prefetch<Into::L2>(static_cast<const T*>(wanted.gradient) + at);
       prefetch_ahead(upstream + args.stride + i * share);
     }
   };

@@ -6,14 +6,19 @@
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {
 
-/// How many rows of `dim` elements to request from memory ahead of their use. A processor drops a
-/// request when its queue is full, so each row is requested twice.
+/// How many rows ahead of its use a row is requested from memory. A processor drops a request when
+/// its queue is full, so there are two.
+struct Lookahead {
+  int64_t far;
+  int64_t near;
+};
+
 template <typename T>
-constexpr std::array<int64_t, 2> rows_ahead(int64_t dim) {
-  constexpr int64_t kLinesAhead = 96;
+constexpr Lookahead rows_ahead(int64_t dim) {
+  constexpr int64_t kLinesAhead = 256;
   const int64_t rows =
-      std::clamp<int64_t>(kLinesAhead * kCacheLine / (dim * int64_t{sizeof(T)}), 5, 64);
-  return {rows, rows * 2 / 5};
+      std::clamp<int64_t>(kLinesAhead * kCacheLine / (dim * int64_t{sizeof(T)}), 8, 96);
+  return {rows, rows / 4};
 }
 
 /// Calls `body(dim)`, with a constant for the usual widths of float32 rows. A processor overlaps

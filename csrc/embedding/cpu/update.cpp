@@ -66,7 +66,7 @@ class RunUpdate {
 
   C10_NOINLINE void operator()(const Run<M> run) const {
     const RunUpdate local = *this;  // Members would be read again after every store.
-    const std::array lookaheads = rows_ahead<M>(dim_ * (1 + kElementSlots));
+    const Lookahead lookahead = rows_ahead<M>(dim_ * (1 + kElementSlots));
     const int64_t last = run.known_rows - 1;
     int64_t next_row = run.rows[0];
     int64_t next_weight_row = run.weight_rows[0];
@@ -75,10 +75,8 @@ class RunUpdate {
       const int64_t row = std::exchange(next_row, run.rows[std::min(i + 1, last)]);
       const int64_t weight_row =
           std::exchange(next_weight_row, run.weight_rows[std::min(i + 1, last)]);
-      for (const int64_t lookahead : lookaheads) {
-        const int64_t ahead = std::min(i + lookahead, last);
-        local.prefetch_row(run.rows[ahead], run.weights + run.weight_rows[ahead] * local.dim_);
-      }
+      local.prefetch_row<Into::L2>(run, std::min(i + lookahead.far, last));
+      local.prefetch_row<Into::L1>(run, std::min(i + lookahead.near, last));
       local.update_row(row, run.weights + weight_row * local.dim_, run.sums[i]);
     }
   }
@@ -92,14 +90,17 @@ class RunUpdate {
     return slots_[i] + (kRowwise ? row : row * dim_);
   }
 
-  C10_ALWAYS_INLINE void prefetch_row(int64_t row, const M* weights) const {
+  template <Into cache>
+  C10_ALWAYS_INLINE void prefetch_row(const Run<M>& run, int64_t position) const {
+    const int64_t row = run.rows[position];
+    const M* weights = run.weights + run.weight_rows[position] * dim_;
     if constexpr (kRowwise) {
-      __builtin_prefetch(slot(0, row));
+      prefetch<cache>(slot(0, row));
     }
     for (int64_t column = 0; column < dim_; column += kCacheLine / sizeof(M)) {
-      __builtin_prefetch(weights + column);
+      prefetch<cache>(weights + column);
       for (int i = 0; i < kElementSlots; ++i) {
-        __builtin_prefetch(slot(i, row) + column);
+        prefetch<cache>(slot(i, row) + column);
       }
     }
   }
@@ -165,9 +166,10 @@ void update_narrow(const TableView& table, int64_t dim, Run<float> run,
   std::vector<float> widened(run.count * dim);
   std::vector<int64_t> positions(run.count);
   std::iota(positions.begin(), positions.end(), 0);
+  const auto [far, near] = rows_ahead<T>(dim);
   for (int64_t i = 0; i < run.count; ++i) {
-    for (const int64_t lookahead : rows_ahead<T>(dim)) {
-      prefetch(stored + run.rows[std::min(i + lookahead, run.known_rows - 1)] * dim, dim);
+    for (const int64_t ahead : {far, near}) {
+      prefetch<Into::L2>(stored + run.rows[std::min(i + ahead, run.known_rows - 1)] * dim, dim);
     }
     widen_row(stored + run.rows[i] * dim, dim, &widened[i * dim]);
   }
