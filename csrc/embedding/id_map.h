@@ -17,7 +17,8 @@ class FlatIdMap {
 
   int64_t size() const { return size_; }
   int64_t find(int64_t id) const { return cells_[position_of(id)].value; }
-  void prefetch(int64_t id) const { __builtin_prefetch(&cells_[home_of(id)]); }
+  /// Into L2, which can wait for more lines at once than L1.
+  void prefetch(int64_t id) const { __builtin_prefetch(&cells_[home_of(id)], 0, /*locality=*/2); }
   void set(int64_t id, int64_t value);
   void erase(int64_t id);
   /// In increasing order of id.

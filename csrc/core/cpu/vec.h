@@ -133,7 +133,7 @@ C10_ALWAYS_INLINE void prefetch(const T* data, int64_t count = 1) {
 /// For a loop that goes through an array in order, which a processor alone follows too timidly.
 C10_ALWAYS_INLINE void prefetch_ahead(const void* position) {
   constexpr int64_t kBytesAhead = 2048;
-  __builtin_prefetch(static_cast<const char*>(position) + kBytesAhead);
+  prefetch<Into::L2>(static_cast<const char*>(position) + kBytesAhead);
 }
 
 }  // namespace CPU_CAPABILITY

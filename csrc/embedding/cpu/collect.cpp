@@ -53,7 +53,7 @@ bool collect(const CollectJob job, int64_t first, int64_t last) {
     const M* upstream = static_cast<const M*>(job.upstream) + start * job.stride;
     const int64_t size = (stop - start) * job.dim;
     if (job.upstream == job.out) {
-      prefetch(upstream + size, size);
+      prefetch<Into::L2>(upstream + size, size);
     }
     const bool is_moderate =
         job.upstream == job.out ? are_within(upstream, size, limit)

@@ -16,6 +16,8 @@ inline namespace CPU_CAPABILITY {
 
 constexpr int64_t kChunkEntries = 64;
 constexpr int64_t kPrefetchEntries = 16;
+/// The rows of a larger operand mostly come from memory.
+constexpr int64_t kLargestCachedOperand = 8 << 20;
 
 /// `count` whole vectors at `offset`; or, for a count of 0, the `lanes` elements that are left.
 template <typename T, int count>
@@ -82,7 +84,7 @@ enum class Pass { First, Again };
 class Chunk {
  public:
   Chunk(const PatternView& pattern, int64_t row, int64_t first, int64_t count)
-      : begin(first), count(count) {
+      : begin(first), count(count), columns_(pattern.columns) {
     read_indices(pattern.col, first, count, pattern.nnz, pattern.column_base(row), rows_);
   }
 
@@ -95,7 +97,7 @@ class Chunk {
     }
     for_each_tile<T>(slice.dim, [&]<int n>(Tile<T, n> tile) __attribute__((always_inline)) {
       constexpr int kVectors = tile.kVectors;
-      const Reader<T> rows(rows_, slice, tile.offset);
+      const Reader<T> rows(*this, slice, tile.offset);
       Vec<T> held[kVectors];
       for (int v = 0; v < kVectors; ++v) {
         held[v] = tile.read(query + tile.offset, v);
@@ -130,7 +132,7 @@ class Chunk {
                                Math<T>* total) const {
     for_each_tile<T>(slice.dim, [&]<int n>(Tile<T, n> tile) __attribute__((always_inline)) {
       constexpr int kVectors = tile.kVectors;
-      const Reader<T> rows(rows_, slice, tile.offset);
+      const Reader<T> rows(*this, slice, tile.offset);
       Vec<T> sums[kVectors];
       for (int v = 0; v < kVectors; ++v) {
         sums[v] = Vec<T>(0);
@@ -166,7 +168,7 @@ class Chunk {
   /// `out[i] = (the one element in the slice of entry i)`. `out` has room for a whole chunk.
   template <typename T>
   C10_ALWAYS_INLINE void copy(const HeadSlice<const T>& slice, T* __restrict out) const {
-    const Reader<T> rows(rows_, slice, 0);
+    const Reader<T> rows(*this, slice, 0);
     for (int64_t i = 0, end = count; i < end; i += 4) {
       rows.prefetch_four(i, 1);
 #pragma GCC unroll 4
@@ -184,10 +186,11 @@ class Chunk {
   template <typename T>
   class Reader {
    public:
-    Reader(const int64_t* rows, const HeadSlice<const T>& slice, int64_t offset)
-        : rows_(rows),
+    Reader(const Chunk& chunk, const HeadSlice<const T>& slice, int64_t offset)
+        : rows_(chunk.rows_),
           start_(reinterpret_cast<const char*>(slice.data + offset)),
-          stride_(slice.row_stride * sizeof(T)) {}
+          stride_(slice.row_stride * sizeof(T)),
+          is_cached_(chunk.columns_ * stride_ <= kLargestCachedOperand) {}
 
     C10_ALWAYS_INLINE const T* operator[](int64_t entry) const {
       const char* start = start_ + rows_[entry] * stride_;
@@ -199,19 +202,26 @@ class Chunk {
     C10_ALWAYS_INLINE void prefetch_four(int64_t entry, int64_t elements) const {
       const int64_t first = entry + kPrefetchEntries;
       if (rows_[first + 3] - rows_[first] != 3) {
-#pragma GCC unroll 4
-        for (int j = 0; j < 4; ++j) {
-          prefetch((*this)[first + j], elements);
-        }
+        is_cached_ ? request<Into::L1>(first, elements) : request<Into::L2>(first, elements);
       }
     }
 
    private:
+    template <Into cache>
+    C10_ALWAYS_INLINE void request(int64_t first, int64_t elements) const {
+#pragma GCC unroll 4
+      for (int j = 0; j < 4; ++j) {
+        prefetch<cache>((*this)[first + j], elements);
+      }
+    }
+
     const int64_t* rows_;
     const char* start_;
     int64_t stride_;
+    bool is_cached_;
   };
 
+  int64_t columns_;
   alignas(kCacheLine) int64_t rows_[kChunkEntries + kPrefetchEntries];
 };
 
