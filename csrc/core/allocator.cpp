@@ -1,6 +1,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <pthread.h>
 #include <sparseloom/core/allocator.h>
+#include <sparseloom/core/huge_pages.h>
 #include <sparseloom/core/kernel.h>
 #include <sparseloom/core/scratch.h>
 #include <sys/mman.h>
@@ -32,19 +33,6 @@ constexpr uint64_t kPatience = 4096;
 size_t block_size(size_t bytes) {
   const size_t step = std::bit_floor(bytes) / 8;
   return (bytes + step - 1) / step * step;
-}
-
-void* new_block(size_t size) {
-  void* data = nullptr;
-  if (posix_memalign(&data, size >= kHugePage ? kHugePage : kCacheLine, size) != 0) {
-    return nullptr;
-  }
-#ifdef MADV_HUGEPAGE
-  if (size >= kHugePage) {
-    madvise(data, size / kHugePage * kHugePage, MADV_HUGEPAGE);  // A refusal only costs speed.
-  }
-#endif
-  return data;
 }
 
 class ResultAllocator final : public c10::Allocator {
@@ -134,6 +122,19 @@ class ResultAllocator final : public c10::Allocator {
 };
 
 }  // namespace
+
+void* new_block(size_t bytes) {
+  void* data = nullptr;
+  if (posix_memalign(&data, bytes >= kHugePage ? kHugePage : kCacheLine, bytes) != 0) {
+    return nullptr;
+  }
+#ifdef MADV_HUGEPAGE
+  if (bytes >= kHugePage) {
+    madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // A refusal only costs speed.
+  }
+#endif
+  return data;
+}
 
 c10::Allocator* result_allocator() { return &ResultAllocator::instance(); }
 

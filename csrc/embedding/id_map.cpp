@@ -3,6 +3,7 @@
 #include <sparseloom/embedding/id_map.h>
 
 #include <algorithm>
+#include <array>
 
 namespace sparseloom {
 namespace {
@@ -21,9 +22,43 @@ uint64_t FlatIdMap::position_of(int64_t id) const {
   return position;
 }
 
+// Most ids are in their home cell. The others are listed, since a branch would be mispredicted.
+void FlatIdMap::find(std::span<const int64_t> ids, int64_t* __restrict values) const {
+  constexpr size_t kBlock = 64;
+  const Cell* cells = cells_.data();
+  std::array<const Cell*, kBlock> homes{};
+  const auto request = [&](size_t i) {
+    homes[i % kBlock] = cells + home_of(ids[i]);
+    __builtin_prefetch(homes[i % kBlock], /*rw=*/0, /*locality=*/2);
+  };
+  for (size_t i = 0; i < std::min(kBlock, ids.size()); ++i) {
+    request(i);
+  }
+  std::array<size_t, 8 * kBlock> displaced{};
+  for (size_t i = 0; i < ids.size();) {
+    size_t count = 0;
+    for (const size_t end = std::min(i + displaced.size(), ids.size()); i < end; ++i) {
+      const Cell* home = homes[i % kBlock];
+      if (i + kBlock < ids.size()) {
+        request(i + kBlock);
+      }
+      if (values[i] != kNoRow) {
+        const size_t is_displaced = (home->id != ids[i]) & (home->value != kAbsent);
+        __builtin_prefetch(home + is_displaced);
+        values[i] = home->value;
+        displaced[count] = i;
+        count += is_displaced;
+      }
+    }
+    for (const size_t position : std::span(displaced).first(count)) {
+      values[position] = find(ids[position]);
+    }
+  }
+}
+
 void FlatIdMap::set(int64_t id, int64_t value) {
   if (3 * size_ >= std::ssize(cells_)) {
-    for (const Cell& cell : std::exchange(cells_, std::vector<Cell>(2 * cells_.size()))) {
+    for (const Cell& cell : std::exchange(cells_, Cells(2 * cells_.size()))) {
       if (cell.value != kAbsent) {
         cells_[position_of(cell.id)] = cell;
       }
@@ -95,17 +130,9 @@ IdMap::Snapshot IdMap::snapshot() const {
 }
 
 void IdMap::find(const Entries& entries) const {
-  constexpr int64_t kLookahead = 48;
   constexpr int64_t kSearchCost = 16;
   parallel_for(std::ssize(entries.ids), kSearchCost, [&](int64_t begin, int64_t end) {
-    const int64_t* ids = entries.ids.data();
-    int64_t* __restrict rows = entries.rows;
-    for (int64_t i = begin; i < end; ++i) {
-      rows_.prefetch(ids[std::min(i + kLookahead, end - 1)]);
-      if (rows[i] != kNoRow) {
-        rows[i] = rows_.find(ids[i]);
-      }
-    }
+    rows_.find(entries.ids.subspan(begin, end - begin), entries.rows + begin);
   });
 }
 

@@ -1,6 +1,7 @@
 // Which row of a dynamic table belongs to which id. All of this lives in host memory.
 #pragma once
 
+#include <sparseloom/core/huge_pages.h>
 #include <sparseloom/embedding/lookup_kernel.h>
 
 #include <optional>
@@ -17,8 +18,8 @@ class FlatIdMap {
 
   int64_t size() const { return size_; }
   int64_t find(int64_t id) const { return cells_[position_of(id)].value; }
-  /// Into L2, which can wait for more lines at once than L1.
-  void prefetch(int64_t id) const { __builtin_prefetch(&cells_[home_of(id)], 0, /*locality=*/2); }
+  /// The same for many ids, except where a value is kNoRow.
+  void find(std::span<const int64_t> ids, int64_t* values) const;
   void set(int64_t id, int64_t value);
   void erase(int64_t id);
   /// In increasing order of id.
@@ -29,11 +30,12 @@ class FlatIdMap {
     int64_t id = 0;
     int64_t value = kAbsent;
   };
+  using Cells = std::vector<Cell, HugePageAllocator<Cell>>;
 
   uint64_t home_of(int64_t id) const { return mix_bits(id) & (cells_.size() - 1); }
   uint64_t position_of(int64_t id) const;
 
-  std::vector<Cell> cells_ = std::vector<Cell>(16);
+  Cells cells_ = Cells(16);
   int64_t size_ = 0;
 };
 
