@@ -168,32 +168,54 @@ def scaling() -> None:
         print_row(name, milliseconds(times["large"]), *(f"{x:.1f}x" for x in (gain, *growth)))
 
 
+def backward_of(op: Callable[..., torch.Tensor], *operands: torch.Tensor) -> Callable[[], object]:
+    leaves = [operand.detach().requires_grad_() for operand in operands]
+    out = op(*leaves)
+    upstream = torch.randn_like(out)
+    return lambda: torch.autograd.grad(out, leaves, upstream, retain_graph=True)
+
+
 def limits() -> None:
     print_header("Sparse kernels beside a copy, on the graph", LIMIT_COLUMNS)
     A, B = (sl.CSR.from_scipy(workloads.graph(seed)) for seed in range(2))
     unseen = [sl.CSR(A.crow, A.col, A.values, A.shape) for _ in range(16)]
     q, k, v = torch.randn(3, A.shape[0], 4, 16)
     x, z, u = q.flatten(1), k.flatten(1), torch.randn(A.shape[0])
-    leaf = A.values.detach().requires_grad_()
-    y = sl.softmax(A.with_values(leaf)).values
+    both = A.values, B.values
     values, crow, dense = A.values.nbytes, A.crow.nbytes, x.nbytes
     pattern, union = crow + A.col.nbytes, values + B.values.nbytes + (A + B).values.nbytes
     kernels: dict[str, tuple[Callable[[], object], int]] = {
         "softmax": (lambda: sl.softmax(A), crow + 2 * values),
         "softmax, backward": (
-            lambda: torch.autograd.grad(y, leaf, A.values, retain_graph=True),
+            backward_of(lambda a: sl.softmax(A.with_values(a)).values, A.values),
             crow + 3 * values,
         ),
         "mul": (lambda: A * 1.5, 2 * values),
         "sum": (lambda: sl.sum(A, -1), 2 * crow + values),
         "edge scores": (lambda: sl.edge_scores(A, u, u), pattern + 2 * u.nbytes + values),
+        "edge scores, backward": (
+            backward_of(lambda s, t: sl.edge_scores(A, s, t).values, u, u),
+            pattern + 2 * u.nbytes + values,
+        ),
         "add, first call": (lambda: unseen.pop() + B, 3 * crow + 2 * union),
         "add, same patterns again": (lambda: A + B, union),
+        "add, backward": (
+            backward_of(lambda a, b: (A.with_values(a) + B.with_values(b)).values, *both),
+            union,
+        ),
         "maximum, same patterns again": (lambda: sl.maximum(A, B), union),
         "transpose, first call": (lambda: unseen.pop().transpose(), 2 * (pattern + values)),
         "matmul, 64 columns": (lambda: A @ x, pattern + values + 2 * dense),
+        "matmul, backward": (
+            backward_of(lambda a, y: A.with_values(a) @ y, A.values, x),
+            pattern + 2 * values + 3 * dense,
+        ),
         "sampled matmul": (lambda: sl.sampled_matmul(A, x, z), pattern + values + 2 * dense),
         "attention": (lambda: sl.attention(q, k, v, A), pattern + 4 * dense),
+        "attention, backward": (
+            backward_of(lambda *qkv: sl.attention(*qkv, A), q, k, v),
+            pattern + 8 * dense,
+        ),
     }
     for kernel, (call, moved) in kernels.items():
         print_limit(kernel, call, moved, rounds=5)
