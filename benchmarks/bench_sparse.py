@@ -213,7 +213,7 @@ def limits() -> None:
         "sampled matmul": (lambda: sl.sampled_matmul(A, x, z), pattern + values + 2 * dense),
         "attention": (lambda: sl.attention(q, k, v, A), pattern + 4 * dense),
         "attention, backward": (
-            backward_of(lambda *qkv: sl.attention(*qkv, A), q, k, v),
+            backward_of(lambda q, k, v: sl.attention(q, k, v, A), q, k, v),
             pattern + 8 * dense,
         ),
     }

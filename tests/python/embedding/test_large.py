@@ -57,6 +57,18 @@ def test_any_id_gets_its_own_row_at_the_update(device):
     assert_equals(emb({"x": torch.tensor(EXTREME_IDS)})["x"][:, 0], [10, 9, 8, 7, 6, 5])
 
 
+@pytest.mark.parametrize("count", [1, 63, 64, 65, 512, 513, 100_000])
+def test_a_long_batch_finds_known_ids_among_unknown_ones_and_padding(count, device):
+    emb = dynamic(device, start=0, padding_id=-7)
+    known = torch.randint(1, 2**62, (count,)) * 2
+    values = torch.arange(1.0, count + 1)
+    train_step(emb, known.tolist(), -values[:, None].to(device))
+    ids = torch.stack([known, known + 1, torch.full_like(known, -7)])
+    expected = torch.stack([values, 0 * values, 0 * values])
+    picks = torch.randint(3, (count,)), torch.randperm(count)
+    assert_equals(emb({"x": ids[picks]})["x"][:, 0], expected[picks])
+
+
 @pytest.mark.parametrize("admit_after", [1, 3])
 @pytest.mark.parametrize("capacity", [None, 1, 40])
 @pytest.mark.parametrize("passes", [1, 20])
