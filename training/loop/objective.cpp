@@ -121,9 +121,9 @@ class BinaryCrossEntropy : public Objective {
  private:
   at::Tensor logits(const at::Tensor& outputs) const { return outputs.flatten() + prior_; }
 
-  /// binary_cross_entropy_with_logits, which would wait for every thread even on a small batch.
+  /// Labels are 0 or 1. Torch's own loss would wait for every thread, even on a small batch.
   static at::Tensor losses(const at::Tensor& logits, const at::Tensor& labels) {
-    return at::addcmul(at::softplus(-logits), 1 - labels, logits);
+    return at::softplus((1 - 2 * labels) * logits);
   }
 
   double prior_;
