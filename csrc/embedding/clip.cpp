@@ -8,6 +8,7 @@ at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters,
   TORCH_CHECK(max_norm >= 0, "clip_grad_norm_: max_norm must be at least 0, but is ", max_norm);
   const at::NoGradGuard no_grad;
   std::vector<at::Tensor> norms;
+  norms.reserve(embeddings.size() + parameters.size());
   std::vector<at::Tensor> gradients;
   for (Embedding embedding : embeddings) {
     norms.push_back(embedding->gradient_norm(p));
