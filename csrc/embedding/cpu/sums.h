@@ -54,7 +54,11 @@ C10_NOINLINE void add_terms(std::span<const int32_t> entries, const Terms<M> ter
     if (dim * sizeof(M) > kCacheLine) {
       prefetch(sum_of(i + kLookahead), dim);
     }
-    add_row(terms.gradient(entries[i], dim), terms.weight(entries[i]), dim, sum);
+    const M* gradient = terms.gradient(entries[i], dim);
+    // Groups that were found ahead did not request these. The second line is for the singles.
+    prefetch_ahead(gradient);
+    prefetch_ahead(gradient + kCacheLine / sizeof(M));
+    add_row(gradient, terms.weight(entries[i]), dim, sum);
   }
 }
 
@@ -101,7 +105,8 @@ C10_NOINLINE void find_single_terms(const TableGradient& gradient, const Groups&
   for (int64_t i = 0; const GradientSource& source : gradient.sources) {
     terms.advance(source);
     const int64_t begin = i;
-    for (; i < count && entries[i] < terms.end; ++i) {
+    const int64_t end = std::lower_bound(entries + begin, entries + count, terms.end) - entries;
+    for (; i < end; ++i) {
       sums[i] = terms.gradient(entries[i], dim);
     }
     for (int64_t j = begin; terms.weights != nullptr && j < i; ++j) {
