@@ -12,8 +12,15 @@ void run_cpu<kIsa>(const SumArgs& args) {
   dispatch_all(args.dtype, [&]<typename T>() {
     using Total = std::conditional_t<std::is_integral_v<T>, T, double>;
     const auto [crow, order, heads] = std::tuple(args.crow, args.order, args.heads);
-    const auto entry_values = [&](int64_t entry) {
-      return static_cast<const T*>(args.values) + (order.data ? order[entry] : entry) * heads;
+    const auto entry_values = [=, values = static_cast<const T*>(args.values),
+                               last = args.nnz - 1](int64_t entry) {
+      if (order.data == nullptr) {
+        return values + entry * heads;
+      }
+      // These lie at random, and the end of each row stops the processor from running ahead.
+      constexpr int64_t kLookahead = 64;
+      prefetch<Into::L2>(values + order[std::min(entry + kLookahead, last)] * heads);
+      return values + order[entry] * heads;
     };
     parallel_for_rows(crow, args.rows, heads, [&](int64_t begin, int64_t end) {
       std::vector<Total> totals(heads);
