@@ -44,6 +44,7 @@ template <typename M, typename Width>
 C10_NOINLINE void add_terms(std::span<const int32_t> entries, const Terms<M> terms,
                             const int32_t* group_of, Width dim, int64_t first, M* sums) {
   constexpr int64_t kLookahead = 4;
+  constexpr int64_t kPerLine = kCacheLine / sizeof(M);
   const int64_t count = std::ssize(entries);
   const auto sum_of = [&](int64_t i) {
     return sums + (group_of[entries[std::min(i, count - 1)]] - first) * dim;
@@ -57,7 +58,7 @@ C10_NOINLINE void add_terms(std::span<const int32_t> entries, const Terms<M> ter
     const M* gradient = terms.gradient(entries[i], dim);
     // Groups that were found ahead did not request these. The second line is for the singles.
     prefetch_ahead(gradient);
-    prefetch_ahead(gradient + kCacheLine / sizeof(M));
+    prefetch_ahead(gradient + kPerLine);
     add_row(gradient, terms.weight(entries[i]), dim, sum);
   }
 }
