@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/ScopeExit.h>
 #include <sparseloom/core/format.h>
 
 #include <iomanip>
@@ -85,6 +86,12 @@ std::string train(const Node& config, const RunFolder& folder, Start start, cons
   const Settings settings(config);
   const at::Device device = configured_device(config, ranks);
   const c10::DeviceGuard on_device(device);
+  // The caller may be a Python program that goes on afterwards.
+  const auto restore_threads = c10::make_scope_exit([&, before = at::get_num_threads()] {
+    if (settings.threads > 0) {
+      at::set_num_threads(before);
+    }
+  });
   if (settings.threads > 0) {
     at::set_num_threads(static_cast<int>(settings.threads));
   }

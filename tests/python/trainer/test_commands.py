@@ -236,6 +236,13 @@ def test_python_loads_the_trainer_only_to_run_it():
     assert result.returncode == 2, result.stderr
 
 
+@pytest.mark.parametrize("flags, status", [([], 0), (["--set=data.label=absent"], 2)])
+def test_training_leaves_the_callers_threads_as_they_were(project, threads, flags, status):
+    threads(3)
+    project.train(*flags, status=status, threads=1)
+    assert torch.get_num_threads() == 3
+
+
 def thread_names(process):
     names = set()
     with contextlib.suppress(OSError):  # Threads come and go.
