@@ -81,10 +81,11 @@ void read_parts(const RunFolder& folder, const Ranks& ranks, const TensorFile& m
     parts.push_back(TensorFile(folder.shards() / name, /*is_trusted=*/true).mapped());
   }
   // What has been copied would stay resident, and double the rank's size until the end.
+  // Each millisecond between releases lets about ten megabytes gather.
   const std::jthread releaser([&](const std::stop_token& stop) {
     while (!stop.stop_requested()) {
       release_pages(parts);
-      std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
   });
   copy_from(parts);
