@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,9 +12,8 @@ from safetensors.torch import load_file
 
 import sparseloom as sl
 from sparseloom.__main__ import main
-from support import ROOT
 
-EXECUTABLE = ROOT / "torch_ext" / "sparseloom" / "bin" / "sparseloom"
+EXECUTABLE = Path(sl.__file__).parent / "bin" / "sparseloom"
 OPTIMIZERS = ["sgd", "adagrad", "rowwise_adagrad", "adagrad_momentum", "adam", "ftrl"]
 
 
