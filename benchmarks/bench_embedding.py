@@ -33,6 +33,8 @@ from harness import (
 
 CALLS = 4
 THREADS = (1, 2)
+# Pipelining saves only work on ids, which is little of a step unless there are many for each row.
+LONG_BAGS = Workload(tables=4, rows=250_000, dim=16, batch=2048, ids_per_example=100)
 Call = Callable[[], object]
 
 
@@ -191,7 +193,7 @@ def table_size(device: str) -> None:
 def pipelining(device: str) -> None:
     columns = ("work", "`emb(batch)`", "the next batch enqueued", "saving")
     print_header("A step with a dense layer, on one thread", columns)
-    for name, work in WORKLOADS.items():
+    for name, work in (WORKLOADS | {"long bags": LONG_BAGS}).items():
         for hashed in (False, True):
             ours = Ours(work, sl.optim.Adagrad(LEARNING_RATE), device, hashed=hashed)
             with threads(1):

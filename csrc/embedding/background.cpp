@@ -16,6 +16,11 @@ BackgroundWork::BackgroundWork(std::span<const Table> tables, std::span<Lookup> 
       work_[lookup.table].entries.push_back(lookup.entries);
     }
   }
+  for (const Lookup& lookup : lookups) {
+    if (lookup.ranks.defined()) {
+      work_.erase(lookup.table);  // Its update will not see these entries.
+    }
+  }
   if (work_.empty() && hashes_.empty()) {
     return;
   }

@@ -6,6 +6,8 @@
 #include <sparseloom/embedding/batch.h>
 #include <sparseloom/sparse/ops.h>
 
+#include <deque>
+
 namespace sparseloom {
 namespace {
 
@@ -52,6 +54,34 @@ IdMode id_mode(const TableConfig& config) {
   return config.dynamic ? IdMode::Dynamic : config.hashed ? IdMode::Hashed : IdMode::Checked;
 }
 
+/// Whether one thread can gather and sum these within its cache, and a bit for each of the table's
+/// rows costs little beside that.
+bool is_worth_ranking(const Table& table, const Bags& bags) {
+  constexpr int64_t kMostElements = int64_t{1} << 19;
+  constexpr int64_t kMostRowsPerEntry = 256;
+  const TableConfig& config = table.config();
+  const int64_t entries = bags.ids.numel();
+  return table.device().is_cpu() && !config.dynamic && !config.frozen && !bags.offsets.defined() &&
+         entries <= kMostElements / config.dim && table.rows() <= kMostRowsPerEntry * entries;
+}
+
+/// Receives a lookup's distinct rows from the kernel.
+struct Ranking {
+  explicit Ranking(Lookup& lookup)
+      : entries(&lookup.entries),
+        rows(empty_output(lookup.ranks.sizes(), at::kLong)),
+        distinct{0, rows.mutable_data_ptr<int64_t>(), lookup.ranks.mutable_data_ptr<int32_t>()} {}
+
+  void replace_entries() const {
+    rows.unsafeGetTensorImpl()->set_sizes_contiguous({distinct.count});
+    entries->rows = rows;
+  }
+
+  Entries* entries;
+  at::Tensor rows;
+  DistinctRows distinct;
+};
+
 }  // namespace
 
 Resolution::Resolution(const Table& table, at::Tensor given, bool may_borrow)
@@ -84,14 +114,20 @@ Lookup::Lookup(const Feature& feature, const Table& source, const Bags& bags, Ro
   const std::string op = subject_of(feature);
   check_shapes(op, feature, bags);
   const at::Device device = source.device();
+  if (needed != RowsNeeded::AtOnce && needed != RowsNeeded::ByShards &&
+      is_worth_ranking(source, bags)) {
+    ranks = empty_output({bags.ids.numel()}, at::kInt);
+  }
   // Hashing refuses no id, so it can wait. A sequence needs its rows at once.
   if (needed == RowsNeeded::Background && source.config().hashed && device.is_cpu() &&
       feature.max_sequence_length == 0) {
     entries.rows = pending_hash.emplace(source, own_copy(bags.ids, device)).rows;
   } else {
+    const bool may_borrow =
+        needed == RowsNeeded::AtOnce || (needed == RowsNeeded::InBackward && ranks.defined());
     const Resolution resolution(
         source, (bags.ids.device() == device ? bags.ids : bags.ids.to(device)).contiguous(),
-        needed == RowsNeeded::AtOnce);
+        may_borrow);
     resolution.run(op);
     entries.rows = resolution.rows;
   }
@@ -155,9 +191,9 @@ at::Tensor Lookup::finish(const at::Tensor& rows, Combiner combiner) const {
 }
 
 void LookupJobs::add(const BagsView& bags, Combiner combiner, const at::Tensor& rows,
-                     const at::Tensor& out) {
-  by_device_[rows.device()].push_back(
-      {bags, combiner, dtype_of(rows), input_of(rows), rows.size(0), rows.size(1), output_of(out)});
+                     const at::Tensor& out, DistinctRows* distinct) {
+  by_device_[rows.device()].push_back({bags, combiner, dtype_of(rows), input_of(rows), rows.size(0),
+                                       rows.size(1), output_of(out), distinct});
 }
 
 void LookupJobs::launch() const {
@@ -168,14 +204,17 @@ void LookupJobs::launch() const {
 
 std::vector<at::Tensor> look_up(std::span<const Table> tables, std::span<Lookup> lookups) {
   std::vector<at::Tensor> outputs;
+  std::deque<Ranking> rankings;
   LookupJobs jobs;
   for (Lookup& lookup : lookups) {
     const Table& table = tables[lookup.table];
     table.find_rows(lookup.entries);
     outputs.push_back(empty_output(lookup.rows_shape, table.math_options()));
-    jobs.add(lookup.entries.view(), table.config().combiner, table.weights(), outputs.back());
+    jobs.add(lookup.entries.view(), table.config().combiner, table.weights(), outputs.back(),
+             lookup.ranks.defined() ? &rankings.emplace_back(lookup).distinct : nullptr);
   }
   jobs.launch();
+  std::ranges::for_each(rankings, &Ranking::replace_entries);
   return outputs;
 }
 

@@ -16,8 +16,10 @@ struct Feature {
 /// When a batch's rows are read for the last time.
 enum class RowsNeeded {
   AtOnce,      // before the call returns, so they may be the caller's own ids
-  Later,       // in backward, or by a later call
+  InBackward,  // or at once, if the lookup ranks them
+  Later,       // by a later call
   Background,  // later, and they may be left for `BackgroundWork` to fill in
+  ByShards,    // later, and never ranked
 };
 
 /// Turns one feature's ids into rows.
@@ -45,6 +47,9 @@ struct Lookup {
   /// Weights that need a gradient. The kernel then only gathers, and `finish` pools in plain ops.
   std::optional<Bags> differentiable;
   std::optional<Resolution> pending_hash;
+  /// If defined, the lookup fills it in as `DistinctRows` says, and leaves only the distinct rows
+  /// in `entries`. Backward then sums the gradients by row in place of copying them.
+  at::Tensor ranks;
 
  private:
   void gather_sequences(int64_t length);
@@ -54,7 +59,8 @@ struct Lookup {
 class LookupJobs {
  public:
   /// `out` has the math type of `rows`, which is `[rows, dim]`.
-  void add(const BagsView& bags, Combiner combiner, const at::Tensor& rows, const at::Tensor& out);
+  void add(const BagsView& bags, Combiner combiner, const at::Tensor& rows, const at::Tensor& out,
+           DistinctRows* distinct = nullptr);
   void launch() const;
 
  private:

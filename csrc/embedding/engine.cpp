@@ -130,7 +130,7 @@ const Table& EmbeddingEngine::whole_table(const std::string& name) {
 }
 
 NamedTensors EmbeddingEngine::forward(const Features& inputs, bool is_training) {
-  const RowsNeeded needed = records(is_training) ? RowsNeeded::Later : RowsNeeded::AtOnce;
+  const RowsNeeded needed = records(is_training) ? RowsNeeded::InBackward : RowsNeeded::AtOnce;
   return activations_of(request(inputs, needed), is_training);
 }
 
@@ -162,7 +162,7 @@ Request EmbeddingEngine::request(const Features& inputs, RowsNeeded needed) cons
     return {prepare(inputs, needed)};
   }
   // The rows must be known now, to be sent to their owners.
-  return shards->request(variable_.device(), [&] { return prepare(inputs, RowsNeeded::Later); });
+  return shards->request(variable_.device(), [&] { return prepare(inputs, RowsNeeded::ByShards); });
 }
 
 Batch EmbeddingEngine::prepare(const Features& inputs, RowsNeeded needed) const {

@@ -39,8 +39,22 @@ Entries every_row(const Table& table) {
   return {at::arange(table.rows(), options), at::arange(2, options) * table.rows()};
 }
 
+/// `[count, dim]` in plain memory, where only the rows may lie apart.
+at::Tensor as_rows(const at::Tensor& gradient, int64_t count, int64_t dim) {
+  at::Tensor rows = gradient.layout() == at::kStrided ? gradient : gradient.to_dense();
+  rows = (rows.dim() == 2 ? rows : rows.reshape({count, dim})).resolve_neg();
+  return rows.stride(1) == 1 && !rows._is_zerotensor()
+             ? rows
+             : at::empty({count, dim}, rows.options()).copy_(rows);
+}
+
+bool is_merged(const Pieces& pieces) { return pieces.size() == 1 && pieces[0].is_merged; }
+
 /// One entry for each distinct id. Unless `is_exact`, a GPU pads with zeros and does not wait.
 Piece merged(const Table& table, Pieces pieces, const Groups* groups, bool is_exact) {
+  if (is_merged(pieces)) {
+    return pieces[0];
+  }
   int64_t limit = table.config().vocabulary_size;
   at::Tensor ids;
   at::Tensor sightings;
@@ -122,9 +136,10 @@ void update_tables(std::span<Table> tables, std::vector<Pieces> by_table, at::De
       ready = background->groups_of(i, pieces.size());
     }
     sources[i] = sources_of(pieces);
-    jobs[table.device()].push_back({{sources[i], table.rows(), table.config().dim, ready},
-                                    table.view_for_update(),
-                                    &table.optimizer()});
+    jobs[table.device()].push_back(
+        {{sources[i], table.rows(), table.config().dim, ready, is_merged(pieces)},
+         table.view_for_update(),
+         &table.optimizer()});
   }
   for (const auto& [where, on_device] : jobs) {
     launch(where, UpdateArgs{on_device, at::get_num_threads()});
@@ -181,19 +196,19 @@ at::Tensor Gradients::copy_pieces(const at::Tensor& variable, const Batch& batch
     }
     const Lookup& lookup = batch.lookups[i];
     const Table& table = tables_[lookup.table];
-    const std::array shape{lookup.entries.bags(), table.config().dim};
-    const bool can_keep = is_ours_alone(upstream[i]);
-    at::Tensor rows = upstream[i].layout() == at::kStrided ? upstream[i] : upstream[i].to_dense();
-    rows = (rows.dim() == 2 ? rows : rows.reshape(shape)).resolve_neg();
-    rows = rows.stride(1) == 1 && !rows._is_zerotensor()
-               ? rows
-               : at::empty(shape, rows.options()).copy_(rows);
-    const at::Tensor values = can_keep ? rows : empty_output(shape, table.math_options());
-    jobs[table.device()].push_back({lookup.entries.view(), table.config().combiner,
-                                    dtype_of(values), input_of(rows), rows.stride(0), shape[1],
-                                    output_of(values)});
-    strided.push_back(std::move(rows));
-    pieces.emplace_back(lookup.table, Piece{lookup.entries, values});
+    const bool is_ranked = lookup.ranks.defined();
+    const int64_t dim = table.config().dim;
+    const int64_t count = is_ranked ? lookup.ranks.numel() : lookup.entries.bags();
+    const bool can_keep = !is_ranked && is_ours_alone(upstream[i]);
+    const at::Tensor& rows = strided.emplace_back(as_rows(upstream[i], count, dim));
+    const at::Tensor values =
+        can_keep ? rows : empty_output({lookup.entries.bags(), dim}, table.math_options());
+    const BagsView bags =
+        is_ranked ? BagsView{.count = count, .entries = count} : lookup.entries.view();
+    jobs[table.device()].push_back(
+        {bags, table.config().combiner, dtype_of(values), input_of(rows), rows.stride(0), dim,
+         output_of(values), static_cast<const int32_t*>(input_of(lookup.ranks)), values.size(0)});
+    pieces.emplace_back(lookup.table, Piece{lookup.entries, values, is_ranked});
   }
   at::Tensor overflow = at::zeros({}, variable.options().dtype(at::kBool));
   for (const auto& [device, on_device] : jobs) {

@@ -14,7 +14,8 @@ namespace sparseloom {
 /// One feature of one backward pass.
 struct Piece {
   Entries entries;
-  at::Tensor values;  // [bags, dim]
+  at::Tensor values;       // [bags, dim]
+  bool is_merged = false;  // whether each bag is one entry, with a row of its own
 };
 using Pieces = std::vector<Piece>;
 

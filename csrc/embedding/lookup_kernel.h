@@ -80,6 +80,12 @@ struct BagsView {
     return combiner == Combiner::Mean ? total : std::sqrt(total);
   }
 
+  /// Up to this, a weighted gradient cannot overflow when the entries are summed.
+  template <typename M>
+  SPARSELOOM_HOST_DEVICE M gradient_limit() const {
+    return std::numeric_limits<M>::max() / static_cast<M>(entries + 1);
+  }
+
   /// The largest magnitude among the bag's weights: 0 if it reads no row, NaN if one is NaN.
   template <typename M>
   SPARSELOOM_HOST_DEVICE M largest_weight(int64_t bag) const {
@@ -92,6 +98,13 @@ struct BagsView {
   }
 };
 
+/// The rows of a feature without offsets, each once. Only the CPU's kernels take this.
+struct DistinctRows {
+  int64_t count;
+  int64_t* rows;   // [count], ascending
+  int32_t* ranks;  // [entries], the position of each one's row among them, or kNoRow
+};
+
 struct LookupJob {
   BagsView bags;
   Combiner combiner;
@@ -99,7 +112,10 @@ struct LookupJob {
   const void* table;  // [table_rows, dim]
   int64_t table_rows;
   int64_t dim;
-  void* out;  // [bags, dim] of the math type
+  void* out;                         // [bags, dim] of the math type
+  DistinctRows* distinct = nullptr;  // to fill in, if not null
+
+  bool is_ranked() const { return distinct != nullptr; }
 };
 
 struct LookupArgs {
@@ -114,12 +130,11 @@ struct CollectJob {
   int64_t stride;
   int64_t dim;
   void* out;  // [bags, dim]; on the CPU, may be `upstream`
+  // Only on the CPU: with the ranks of `DistinctRows`, `out` gets a sum for each of those rows.
+  const int32_t* ranks = nullptr;
+  int64_t distinct_rows = 0;
 
-  /// Up to this, a weighted gradient cannot overflow when the feature's entries are summed.
-  template <typename M>
-  SPARSELOOM_HOST_DEVICE M limit() const {
-    return std::numeric_limits<M>::max() / static_cast<M>(bags.entries + 1);
-  }
+  bool is_ranked() const { return ranks != nullptr; }
 };
 
 /// Copies each bag's gradient, divided by the bag's divisor. Sets `overflow` if one that reaches a

@@ -41,7 +41,8 @@ struct TableGradient {
   std::span<const GradientSource> sources;  // in host memory
   int64_t table_rows;
   int64_t dim;
-  const Groups* groups;  // of these sources, if a CPU has made them ahead; else null
+  const Groups* groups;    // of these sources, if a CPU has made them ahead; else null
+  bool is_merged = false;  // on the CPU: one source, whose every bag is a row of its own
 
   int64_t entries() const {
     int64_t total = 0;

@@ -37,6 +37,11 @@ def random_bags(rows, batch=12, device="cpu", weighted=False, longest=6):
     return sl.Bags(ids, offsets, weights).to(device)
 
 
+def bags_of_one(ids):
+    """The same lookup as of plain ids, by the kernels for bags."""
+    return sl.Bags(ids, torch.arange(len(ids) + 1, device=ids.device))
+
+
 def train_step(emb, inputs, upstream=1.0):
     if isinstance(inputs, list):
         inputs = torch.tensor(inputs)

@@ -213,8 +213,12 @@ class Embedding(nn.Module):
         If a gradient is not finite, this drops them all, changes nothing and raises.
         """
         optimizers = {name: self._optimizer_of(table) for name, table in self.tables.items()}
-        rates = optim._next_rates(optimizers, self._engine.step_count, self._rate_factor)
+        rates = optim._next_rates(optimizers, self._step_count, self._rate_factor)
         self._engine.apply_gradients(rates)
+
+    def _step_count(self, name: str) -> int:
+        """Apart, since finding an engine's method is slow and only schedules need this one."""
+        return self._engine.step_count(name)
 
     @_disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -78,8 +78,11 @@ C10_ALWAYS_INLINE T sum_lanes(at::vec::Vectorized<T> values) {
   return at::vec::vec_reduce_all<T>([](Vec<T> a, Vec<T> b) { return a + b; }, values);
 }
 
+/// A vector of any power of two of lanes.
+template <typename T, int count>
+using Few [[gnu::vector_size(count * sizeof(T))]] = T;
 template <typename T>
-using Four [[gnu::vector_size(4 * sizeof(T))]] = T;
+using Four = Few<T, 4>;
 
 /// The sums of four vectors, for little more than the cost of one. Each is added up the same way.
 template <typename T>

@@ -1,4 +1,5 @@
 // Takes the activations' gradients from backward, and checks that their sums cannot overflow.
+#include <sparseloom/embedding/cpu/in_fours.h>
 #include <sparseloom/embedding/cpu/pieces.h>
 #include <sparseloom/embedding/cpu/rows.h>
 #include <sparseloom/embedding/lookup_kernel.h>
@@ -8,16 +9,6 @@
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {
 namespace {
-
-/// Whether all are within `limit`, which NaN is not.
-template <typename M>
-bool are_within(const M* values, int64_t count, M limit) {
-  at::vec::int_same_size_t<M> outside = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    outside |= !(std::abs(values[i]) <= limit);
-  }
-  return outside == 0;
-}
 
 /// Copies rows that lie `stride` apart, and returns whether all their elements are within `limit`.
 template <typename M>
@@ -46,7 +37,7 @@ template <typename M>
 bool collect(const CollectJob job, int64_t first, int64_t last) {
   constexpr int64_t kBagsPerCheck = 32;
   const auto out_of = [&](int64_t bag) { return static_cast<M*>(job.out) + bag * job.dim; };
-  const M limit = job.limit<M>();
+  const M limit = job.bags.gradient_limit<M>();
   bool overflow = false;
   for (int64_t start = first; start < last; start += kBagsPerCheck) {
     const int64_t stop = std::min(start + kBagsPerCheck, last);
@@ -80,6 +71,34 @@ bool collect(const CollectJob job, int64_t first, int64_t last) {
   return overflow;
 }
 
+template <typename M, typename Width>
+C10_NOINLINE void sum_by_rank(const CollectJob job, Width dim) {
+  constexpr int64_t kRowsAhead = 32;
+  const auto* upstream = static_cast<const M*>(job.upstream);
+  auto* sums = static_cast<M*>(job.out);
+  std::fill_n(sums, job.distinct_rows * dim, 0);
+  for_each_value(job.ranks, 0, job.bags.entries, [&](int64_t entry, int32_t rank) {
+    if (job.stride != dim) {  // Else the processor's own prefetching does better.
+      prefetch_row<Into::L2>(upstream + (entry + kRowsAhead) * job.stride, dim);
+    }
+    if (rank != kNoRow) {
+      add_row<M>(upstream + entry * job.stride, 1, dim, sums + rank * dim);
+    }
+  });
+}
+
+/// Returns whether a sum overflowed.
+template <typename M>
+bool collect_sums(const CollectJob& job) {
+  with_width<M>(job.dim, [&](auto dim) { sum_by_rank<M>(job, dim); });
+  const std::span sums(static_cast<M*>(job.out), job.distinct_rows * job.dim);
+  const bool overflow = !are_within(sums.data(), std::ssize(sums), job.bags.gradient_limit<M>());
+  if (overflow) {
+    std::ranges::fill(sums, 0);
+  }
+  return overflow;
+}
+
 }  // namespace
 }  // namespace CPU_CAPABILITY
 
@@ -87,7 +106,7 @@ template <>
 void run_cpu<kIsa>(const CollectArgs& args) {
   for_each_piece(args.jobs, [&](const CollectJob& job, int64_t first, int64_t last) {
     dispatch_math(job.dtype, [&]<typename M>() {
-      if (collect<M>(job, first, last)) {
+      if (job.is_ranked() ? collect_sums<M>(job) : collect<M>(job, first, last)) {
         std::atomic_ref(*args.overflow) = true;
       }
     });

@@ -1,4 +1,5 @@
 // From ids to rows, and from rows to activations.
+#include <sparseloom/embedding/cpu/distinct.h>
 #include <sparseloom/embedding/cpu/pieces.h>
 #include <sparseloom/embedding/cpu/rows.h>
 #include <sparseloom/embedding/lookup_kernel.h>
@@ -49,7 +50,7 @@ class RowReader {
     prefetch_ahead(rows_ + entry);
     for (const int64_t ahead : {lookahead_.far, lookahead_.near}) {
       const int64_t later = rows_[std::min(entry + ahead, last_entry_)];
-      prefetch<Into::L2>(table_ + std::max<int64_t>(later, 0) * dim_, dim_);
+      prefetch_row<Into::L2>(table_ + std::max<int64_t>(later, 0) * dim_, dim_);
     }
     const int64_t row = rows_[entry];
     if (row >= 0) {
@@ -75,6 +76,26 @@ C10_NOINLINE void gather(const LookupJob& job, Width dim, int64_t first, int64_t
     if (!reader.read(entry, [=](const T* row) { widen_row(row, dim, out); })) {
       std::fill_n(out, int64_t{dim}, 0);
     }
+  }
+}
+
+/// Requests each row once and in ascending order, which is faster, since neighbours share pages.
+template <typename T, typename Width>
+C10_NOINLINE void gather_distinct(const LookupJob job, Width dim) {
+  const auto* table = static_cast<const T*>(job.table);
+  auto* out = static_cast<Math<T>*>(job.out);
+  find_distinct(job.bags, job.table_rows, *job.distinct, static_cast<const char*>(job.out),
+                std::min<int64_t>(dim * sizeof(Math<T>), 2 * kCacheLine));
+  for (const int64_t row : std::span(job.distinct->rows, job.distinct->count)) {
+    prefetch_row<Into::L2>(table + row * dim, dim);
+  }
+  for (const int64_t row : std::span(job.bags.rows, job.bags.entries)) {
+    if (row >= 0) {
+      widen_row(table + row * dim, dim, out);
+    } else {
+      std::fill_n(out, int64_t{dim}, 0);
+    }
+    out += dim;
   }
 }
 
@@ -120,11 +141,13 @@ C10_ALWAYS_INLINE void sum_rows(const Rows& rows, int64_t dim, Math<T>* out) {
     sum_columns<1, T>(rows, column, out);
     column += kLanes<T>;
   }
-  for (; column < dim; ++column) {
-    Math<T> sum = 0;
-    rows([&](const T* row, Math<T> weight) { sum += weight * static_cast<Math<T>>(row[column]); });
-    out[column] = sum;
-  }
+  for_rest_of_row<T>(column, dim, [&](int64_t first, auto count) __attribute__((always_inline)) {
+    Few<Math<T>, count> sums{};
+    rows([&](const T* row, Math<T> weight) __attribute__((always_inline)) {
+      sums += weight * load_few<decltype(count)::value>(row + first);
+    });
+    store_few(out + first, sums);
+  });
 }
 
 template <typename T, typename Width>
@@ -166,8 +189,9 @@ void run_cpu<kIsa>(const LookupArgs& args) {
   for_each_piece(args.jobs, [](const LookupJob& job, int64_t first, int64_t last) {
     dispatch_floating(job.dtype, [&]<typename T>() {
       with_width<T>(job.dim, [&](auto dim) {
-        job.bags.offsets == nullptr ? gather<T>(job, dim, first, last)
-                                    : pool<T>(job, dim, first, last);
+        job.is_ranked()               ? gather_distinct<T>(job, dim)
+        : job.bags.offsets == nullptr ? gather<T>(job, dim, first, last)
+                                      : pool<T>(job, dim, first, last);
       });
     });
   });

@@ -3,6 +3,9 @@
 
 #include <sparseloom/core/cpu/vec.h>
 
+#include <cstring>
+#include <utility>
+
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {
 
@@ -41,6 +44,45 @@ void with_width(int64_t dim, const Body& body) {
   body(dim);
 }
 
+/// A row of no constant width may start anywhere in a line, and so reach into one more.
+template <Into cache, typename T, typename Width>
+C10_ALWAYS_INLINE void prefetch_row(const T* row, Width dim) {
+  prefetch<cache>(row, dim);
+  if constexpr (std::is_integral_v<Width>) {
+    prefetch<cache>(row + dim - 1);
+  }
+}
+
+template <int count, typename T>
+C10_ALWAYS_INLINE Few<Math<T>, count> load_few(const T* data) {
+  Few<Math<T>, count> values{};
+  if constexpr (std::is_same_v<T, Math<T>>) {
+    std::memcpy(&values, data, sizeof(values));
+  } else {
+    for (int i = 0; i < count; ++i) {
+      values[i] = static_cast<Math<T>>(data[i]);
+    }
+  }
+  return values;
+}
+
+template <typename M, typename Values>
+C10_ALWAYS_INLINE void store_few(M* data, Values values) {
+  std::memcpy(data, &values, sizeof(values));
+}
+
+/// Covers less than a vector of columns by calls of `use(first, count)`, whose counts are constant
+/// powers of two. A masked vector would wait for the line past the row's end.
+template <typename T, int count = kLanes<T> / 2, typename Use>
+C10_ALWAYS_INLINE void for_rest_of_row(int64_t column, int64_t dim, const Use& use) {
+  if constexpr (count > 0) {
+    if (dim - column >= count) {
+      use(std::exchange(column, column + count), std::integral_constant<int, count>{});
+    }
+    for_rest_of_row<T, count / 2>(column, dim, use);
+  }
+}
+
 /// Copies a row, widening it to its math type.
 template <typename T>
 C10_ALWAYS_INLINE void widen_row(const T* row, int64_t dim, Math<T>* out) {
@@ -55,9 +97,30 @@ C10_ALWAYS_INLINE void widen_row(const T* row, int64_t dim, Math<T>* out) {
     store(out + column, sparseloom::load(row + column));
     column += kLanes<T>;
   }
-  for (; column < dim; ++column) {
-    out[column] = static_cast<Math<T>>(row[column]);
+  for_rest_of_row<T>(column, dim, [=](int64_t first, auto count) __attribute__((always_inline)) {
+    store_few(out + first, load_few<count>(row + first));
+  });
+}
+
+template <typename M>
+C10_ALWAYS_INLINE void add_row(const M* row, M weight, int64_t dim, M* sum) {
+  int64_t column = 0;
+  for (; column + kLanes<M> <= dim; column += kLanes<M>) {
+    store(sum + column, at::vec::fmadd(Vec<M>(weight), load(row + column), load(sum + column)));
   }
+  for_rest_of_row<M>(column, dim, [=](int64_t first, auto count) __attribute__((always_inline)) {
+    store_few(sum + first, load_few<count>(sum + first) + weight * load_few<count>(row + first));
+  });
+}
+
+/// Whether all are within `limit`, which NaN is not.
+template <typename M>
+bool are_within(const M* values, int64_t count, M limit) {
+  at::vec::int_same_size_t<M> outside = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    outside |= !(std::abs(values[i]) <= limit);
+  }
+  return outside == 0;
 }
 
 template <typename M>

@@ -28,17 +28,6 @@ struct Terms {
   M weight(int64_t entry) const { return weights == nullptr ? 1 : weights[entry - begin]; }
 };
 
-template <typename M>
-C10_ALWAYS_INLINE void add_row(const M* row, M weight, int64_t dim, M* sum) {
-  int64_t column = 0;
-  for (; column + kLanes<M> <= dim; column += kLanes<M>) {
-    store(sum + column, at::vec::fmadd(Vec<M>(weight), load(row + column), load(sum + column)));
-  }
-  for (; column < dim; ++column) {
-    sum[column] += weight * row[column];
-  }
-}
-
 /// Adds the terms of `entries` to the sums of their groups, which start with group `first`.
 template <typename M, typename Width>
 C10_NOINLINE void add_terms(std::span<const int32_t> entries, const Terms<M> terms,

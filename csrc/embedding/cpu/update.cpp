@@ -1,7 +1,8 @@
 // The gradients of rows with several entries are summed first; the others are read where they lie.
-// The optimizer then goes over the rows in short runs, while those that come next are on their way
-// from memory. Threads take whole tables if there are enough, else rows.
+// The optimizer then goes over the rows in short runs. Threads take whole tables if there are
+// enough, else rows.
 #include <sparseloom/core/parallel.h>
+#include <sparseloom/embedding/cpu/run_update.h>
 #include <sparseloom/embedding/cpu/sums.h>
 #include <sparseloom/embedding/update_kernel.h>
 #include <sparseloom/embedding/update_math.h>
@@ -11,26 +12,6 @@
 
 namespace sparseloom {
 
-template <typename M>
-struct optim::Ops<at::vec::Vectorized<M>> {
-  using V = at::vec::Vectorized<M>;
-
-  static V sqrt(V x) { return x.sqrt(); }
-  // LibTorch need not export the vector library behind Vectorized::pow.
-  C10_NOINLINE static V pow(V x, V exponent) {
-    std::array<M, V::size()> bases{};
-    std::array<M, V::size()> exponents{};
-    x.store(bases.data());
-    exponent.store(exponents.data());
-    for (M& base : bases) {
-      base = std::pow(base, exponents[0]);
-    }
-    return V::loadu(bases.data());
-  }
-  static V clamp(V x, V low, V high) { return at::vec::clamp(x, low, high); }
-  static V divide_or_zero(V x, V y) { return (x / y) & (y != V(0)); }
-};
-
 inline namespace CPU_CAPABILITY {
 namespace {
 
@@ -39,124 +20,6 @@ constexpr int64_t kRunElements = 4096;
 /// Sums are made in slices that fit in L3, but in few, since each scans all repeats.
 constexpr int64_t kSliceElements = int64_t{1} << 20;
 constexpr int64_t kMostSlices = 16;
-
-/// Some distinct rows of a table, with their summed gradients.
-template <typename M>
-struct Run {
-  int64_t count;
-  const int64_t* rows;
-  int64_t known_rows;  // how far `rows` and `weight_rows` may be read, which is at least `count`
-  M* weights;
-  const int64_t* weight_rows;  // `rows`, unless the weights are a widened copy
-  const M* const* sums;
-};
-
-/// A constant `Width` also promises that the optimizer neither clips nor decays.
-template <typename Optimizer, typename M, typename Width>
-class RunUpdate {
- public:
-  RunUpdate(const Optimizer& optimizer, const TableView& table, Width dim)
-      : vector_(optimizer, *table.learning_rate, *table.step),
-        scalar_(optimizer, *table.learning_rate, *table.step),
-        dim_(dim) {
-    for (int i = 0; i < Optimizer::kSlots; ++i) {
-      slots_[i] = static_cast<M*>(table.slots[i]);
-    }
-  }
-
-  C10_NOINLINE void operator()(const Run<M> run) const {
-    const RunUpdate local = *this;  // Members would be read again after every store.
-    const Lookahead lookahead = rows_ahead<M>(dim_ * (1 + kElementSlots));
-    const int64_t last = run.known_rows - 1;
-    int64_t next_row = run.rows[0];
-    int64_t next_weight_row = run.weight_rows[0];
-    for (int64_t i = 0; i < run.count; ++i) {
-      // Read a turn early, since loads may wait until every earlier store knows its address.
-      const int64_t row = std::exchange(next_row, run.rows[std::min(i + 1, last)]);
-      const int64_t weight_row =
-          std::exchange(next_weight_row, run.weight_rows[std::min(i + 1, last)]);
-      local.prefetch_row<Into::L2>(run, std::min(i + lookahead.far, last));
-      local.prefetch_row<Into::L1>(run, std::min(i + lookahead.near, last));
-      local.update_row(row, run.weights + weight_row * local.dim_, run.sums[i]);
-    }
-  }
-
- private:
-  static constexpr bool kIsPlain = !std::is_integral_v<Width>;
-  static constexpr bool kRowwise = optim::kIsRowwise<Optimizer>;
-  static constexpr int kElementSlots = kRowwise ? 0 : Optimizer::kSlots;
-
-  C10_ALWAYS_INLINE M* slot(int i, int64_t row) const {
-    return slots_[i] + (kRowwise ? row : row * dim_);
-  }
-
-  template <Into cache>
-  C10_ALWAYS_INLINE void prefetch_row(const Run<M>& run, int64_t position) const {
-    const int64_t row = run.rows[position];
-    const M* weights = run.weights + run.weight_rows[position] * dim_;
-    if constexpr (kRowwise) {
-      prefetch<cache>(slot(0, row));
-    }
-    for (int64_t column = 0; column < dim_; column += kCacheLine / sizeof(M)) {
-      prefetch<cache>(weights + column);
-      for (int i = 0; i < kElementSlots; ++i) {
-        prefetch<cache>(slot(i, row) + column);
-      }
-    }
-  }
-
-  C10_ALWAYS_INLINE void update_row(int64_t row, M* weights, const M* sum) const {
-    M row_state = 0;
-    if constexpr (kRowwise) {
-      row_state = scalar_.rule.start_row(mean_square(weights, sum), *slot(0, row));
-    }
-    int64_t column = 0;
-    for (; column + kLanes<M> <= dim_; column += kLanes<M>) {
-      Vec<M> slots[optim::kMaxSlots] = {Vec<M>(row_state)};
-      for (int i = 0; i < kElementSlots; ++i) {
-        slots[i] = load(slot(i, row) + column);
-      }
-      const Vec<M> weight = load(weights + column);
-      store(weights + column, kIsPlain ? vector_.rule(weight, load(sum + column), slots)
-                                       : vector_(weight, load(sum + column), slots));
-      for (int i = 0; i < kElementSlots; ++i) {
-        store(slot(i, row) + column, slots[i]);
-      }
-    }
-    for (; !kIsPlain && column < dim_; ++column) {
-      M slots[optim::kMaxSlots] = {row_state};
-      for (int i = 0; i < kElementSlots; ++i) {
-        slots[i] = slot(i, row)[column];
-      }
-      weights[column] = scalar_(weights[column], sum[column], slots);
-      for (int i = 0; i < kElementSlots; ++i) {
-        slot(i, row)[column] = slots[i];
-      }
-    }
-  }
-
-  C10_ALWAYS_INLINE M mean_square(const M* weights, const M* sum) const {
-    Vec<M> squares(0);
-    int64_t column = 0;
-    for (; column + kLanes<M> <= dim_; column += kLanes<M>) {
-      const Vec<M> gradient = kIsPlain
-                                  ? load(sum + column)
-                                  : vector_.gradient(load(weights + column), load(sum + column));
-      squares = at::vec::fmadd(gradient, gradient, squares);
-    }
-    M total = sum_lanes(squares);
-    for (; !kIsPlain && column < dim_; ++column) {
-      const M gradient = scalar_.gradient(weights[column], sum[column]);
-      total += gradient * gradient;
-    }
-    return total / static_cast<M>(dim_);
-  }
-
-  ElementUpdate<Optimizer, Vec<M>> vector_;
-  ElementUpdate<Optimizer, M> scalar_;
-  std::array<M*, optim::kMaxSlots> slots_{};
-  Width dim_;
-};
 
 /// Updates a float32 copy of some rows of a 16-bit table, and rounds it back stochastically.
 template <typename T, auto round>
@@ -169,7 +32,7 @@ void update_narrow(const TableView& table, int64_t dim, Run<float> run,
   const auto [far, near] = rows_ahead<T>(dim);
   for (int64_t i = 0; i < run.count; ++i) {
     for (const int64_t ahead : {far, near}) {
-      prefetch<Into::L2>(stored + run.rows[std::min(i + ahead, run.known_rows - 1)] * dim, dim);
+      prefetch_row<Into::L2>(stored + run.rows[std::min(i + ahead, run.known_rows - 1)] * dim, dim);
     }
     widen_row(stored + run.rows[i] * dim, dim, &widened[i * dim]);
   }
@@ -203,6 +66,24 @@ void update_run(const UpdateJob& job, Run<M> run, c10::function_ref<void(Run<M>)
     }
   }
   update(run);
+}
+
+/// The rows of a merged gradient, from `first` up to `last`.
+template <typename M>
+void update_merged(const UpdateJob& job, int64_t first, int64_t last,
+                   c10::function_ref<void(Run<M>)> update) {
+  const int64_t dim = job.gradient.dim;
+  const GradientSource& source = job.gradient.sources.front();
+  const int64_t run_rows = ceil_div(kRunElements, dim);
+  const auto sums = std::make_unique_for_overwrite<const M*[]>(run_rows);
+  const M* sum = static_cast<const M*>(source.values) + first * dim;
+  for (; first < last; first += run_rows) {
+    const int64_t count = std::min(run_rows, last - first);
+    std::generate_n(sums.get(), count, [&] { return std::exchange(sum, sum + dim); });
+    const int64_t* rows = source.bags.rows + first;
+    auto* weights = static_cast<M*>(job.table.weights);
+    update_run<M>(job, {count, rows, last - first, weights, rows, sums.get()}, update);
+  }
 }
 
 /// The groups from `first` up to `last` are all repeated or all single, here and in `write_sums`.
@@ -301,8 +182,9 @@ void update_table(const UpdateJob& job, const Groups& groups) {
     dispatch_math(job.table.dtype, [&]<typename M>() {
       const auto with = [&]<typename Optimizer>(const Optimizer& chosen) {
         const auto update = [&]<typename Width>(Width dim) {
-          update_groups<M>(job, groups, first, last,
-                           RunUpdate<Optimizer, M, Width>(chosen, job.table, dim));
+          const RunUpdate<Optimizer, M, Width> on_run(chosen, job.table, dim);
+          job.gradient.is_merged ? update_merged<M>(job, first, last, on_run)
+                                 : update_groups<M>(job, groups, first, last, on_run);
         };
         clips_or_decays(chosen.common) ? update(job.gradient.dim)
                                        : with_width<M>(job.gradient.dim, update);
@@ -316,7 +198,9 @@ const Groups& groups_of(const TableGradient& gradient, Dtype dtype, Groups& stor
   if (gradient.groups != nullptr) {
     return *gradient.groups;
   }
-  if (!storage.rows) {
+  if (gradient.is_merged) {
+    storage.count = gradient.entries();  // All are single, and need no lists.
+  } else if (!storage.rows) {
     const int64_t element_bytes = dtype == Dtype::Float64 ? sizeof(double) : sizeof(float);
     run_cpu<kIsa>(
         GroupArgs{gradient.sources, &storage, gradient.table_rows, gradient.dim * element_bytes});

@@ -3,6 +3,7 @@ import torch
 
 import sparseloom as sl
 from embedding_support import (
+    bags_of_one,
     OPTIMIZERS,
     TABLE,
     assert_equals,
@@ -81,7 +82,8 @@ REGULARISERS = [
     ids=lambda o: o.name,
 )
 @pytest.mark.parametrize("dim", [16, 32, 48, 64])
-def test_float32_at_the_widths_that_have_kernels_of_their_own(optimizer, dim, device):
+@pytest.mark.parametrize("form", [torch.clone, bags_of_one])
+def test_float32_at_the_widths_that_have_kernels_of_their_own(optimizer, dim, form, device):
     # Some rows are used once and some often, and there are several runs of each.
     emb = one_table(torch.randn(3000, dim), optimizer, device, dtype=torch.float32)
     w = emb.table("t").double()
@@ -90,7 +92,7 @@ def test_float32_at_the_widths_that_have_kernels_of_their_own(optimizer, dim, de
         ids = torch.randint(3000, (2500,), device=device)
         upstream = torch.rand(2500, dim, device=device) + 0.1
         upstream[:, ::2] *= -1  # Sums stay away from 0, where Adam would magnify rounding.
-        train_step(emb, ids, upstream)
+        train_step(emb, form(ids), upstream)
         gradient = torch.zeros_like(w).index_add(0, ids, upstream.double())
         touched = (gradient != 0) | (not getattr(optimizer, "lazy_adam", True))
         updated = reference_update(optimizer, state[0], gradient, *state[1:], step)
@@ -137,14 +139,15 @@ def test_shared_table_with_many_duplicates(optimizer, dim, batch, combiner, devi
 
 @pytest.mark.parametrize("rows", [31, 32, 5_000, 1_000_000])
 @pytest.mark.parametrize("count", [1, 3])
-def test_each_row_is_updated_once_with_all_its_entries(rows, count, threads, device):
+@pytest.mark.parametrize("form", [torch.clone, bags_of_one])
+def test_each_row_is_updated_once_with_all_its_entries(rows, count, form, threads, device):
     """Around the size from which a CPU hashes rows, some of which then collide."""
     threads(count)
     config = sl.TableConfig(rows, 4, name="t", padding_id=1, initializer=sl.Initializer("constant"))
     emb = module_of(config, sl.optim.Adagrad(1, initial_accumulator_value=0), device)
     ids = torch.randint(rows, (20_000,))[(torch.rand(20_000) ** 2 * 20_000).long()]
     ids[::7] = 1
-    train_step(emb, ids)
+    train_step(emb, form(ids))
     counts = ids[ids != 1].bincount(minlength=rows)
     assert_equals(emb.state_dict()["t.accumulator"][:, 0], counts**2, rtol=0, atol=0)
 

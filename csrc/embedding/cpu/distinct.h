@@ -1,0 +1,51 @@
+// Finds a feature's distinct rows in ascending order, with a bit for each row of the table.
+#pragma once
+
+#include <sparseloom/embedding/cpu/in_fours.h>
+#include <sparseloom/embedding/cpu/rows.h>
+#include <sparseloom/embedding/lookup_kernel.h>
+
+#include <bit>
+#include <utility>
+#include <vector>
+
+namespace sparseloom {
+inline namespace CPU_CAPABILITY {
+
+/// Fills in `distinct`. This leaves the memory bus idle, so for each entry it also requests
+/// `step` more bytes from `wanted` on.
+C10_NOINLINE inline void find_distinct(const BagsView bags, int64_t table_rows,
+                                       DistinctRows& distinct, const char* wanted, int64_t step) {
+  constexpr uint64_t kRowsPerWord = 64;
+  // The first word is for kNoRow.
+  const auto word_of = [](uint64_t row) { return (row + kRowsPerWord) / kRowsPerWord; };
+  const auto bit_of = [](uint64_t row) { return uint64_t{1} << row % kRowsPerWord; };
+  const auto request = [&] { prefetch<Into::L2>(std::exchange(wanted, wanted + step / 2)); };
+
+  std::vector<uint64_t> words(word_of(table_rows) + 1);
+  for_each_value(bags.rows, 0, bags.entries, [&](int64_t /*entry*/, int64_t row) {
+    request();
+    words[word_of(row)] |= bit_of(row);
+  });
+
+  const auto rows_before = std::make_unique_for_overwrite<int32_t[]>(words.size());
+  words[0] = 0;
+  rows_before[0] = kNoRow;
+  int32_t count = 0;
+  for (size_t word = 1; word < words.size(); ++word) {
+    rows_before[word] = std::exchange(count, count + std::popcount(words[word]));
+  }
+  distinct.count = count;
+
+  for_each_value(bags.rows, 0, bags.entries, [&, out = distinct](int64_t entry, int64_t row) {
+    request();
+    const uint64_t lower = words[word_of(row)] & (bit_of(row) - 1);
+    const int32_t rank = out.ranks[entry] = rows_before[word_of(row)] + std::popcount(lower);
+    if (rank != kNoRow) {
+      out.rows[rank] = row;
+    }
+  });
+}
+
+}  // namespace CPU_CAPABILITY
+}  // namespace sparseloom
