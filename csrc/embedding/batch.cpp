@@ -61,7 +61,7 @@ bool is_worth_ranking(const Table& table, const Bags& bags) {
   constexpr int64_t kMostRowsPerEntry = 256;
   const TableConfig& config = table.config();
   const int64_t entries = bags.ids.numel();
-  return table.device().is_cpu() && !config.dynamic && !config.frozen && !bags.offsets.defined() &&
+  return table.device().is_cpu() && !config.dynamic && !bags.offsets.defined() &&
          entries <= kMostElements / config.dim && table.rows() <= kMostRowsPerEntry * entries;
 }
 

@@ -80,12 +80,6 @@ struct BagsView {
     return combiner == Combiner::Mean ? total : std::sqrt(total);
   }
 
-  /// Up to this, a weighted gradient cannot overflow when the entries are summed.
-  template <typename M>
-  SPARSELOOM_HOST_DEVICE M gradient_limit() const {
-    return std::numeric_limits<M>::max() / static_cast<M>(entries + 1);
-  }
-
   /// The largest magnitude among the bag's weights: 0 if it reads no row, NaN if one is NaN.
   template <typename M>
   SPARSELOOM_HOST_DEVICE M largest_weight(int64_t bag) const {
@@ -135,6 +129,12 @@ struct CollectJob {
   int64_t distinct_rows = 0;
 
   bool is_ranked() const { return ranks != nullptr; }
+
+  /// Up to this, a weighted gradient cannot overflow when the feature's entries are summed.
+  template <typename M>
+  SPARSELOOM_HOST_DEVICE M limit() const {
+    return std::numeric_limits<M>::max() / static_cast<M>(bags.entries + 1);
+  }
 };
 
 /// Copies each bag's gradient, divided by the bag's divisor. Sets `overflow` if one that reaches a

@@ -37,6 +37,11 @@ def random_bags(rows, batch=12, device="cpu", weighted=False, longest=6):
     return sl.Bags(ids, offsets, weights).to(device)
 
 
+def random_ids(rows, batch=12, device="cpu"):
+    """One id for each example, skewed like those of `random_bags`."""
+    return (torch.rand(batch, device=device) ** 3 * rows).long()
+
+
 def bags_of_one(ids):
     """The same lookup as of plain ids, by the kernels for bags."""
     return sl.Bags(ids, torch.arange(len(ids) + 1, device=ids.device))

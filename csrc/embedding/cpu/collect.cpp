@@ -10,6 +10,16 @@ namespace sparseloom {
 inline namespace CPU_CAPABILITY {
 namespace {
 
+/// Whether all are within `limit`, which NaN is not.
+template <typename M>
+bool are_within(const M* values, int64_t count, M limit) {
+  at::vec::int_same_size_t<M> outside = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    outside |= !(std::abs(values[i]) <= limit);
+  }
+  return outside == 0;
+}
+
 /// Copies rows that lie `stride` apart, and returns whether all their elements are within `limit`.
 template <typename M>
 bool copy_within(const M* source, int64_t stride, int64_t rows, int64_t dim, M limit, M* out) {
@@ -37,7 +47,7 @@ template <typename M>
 bool collect(const CollectJob job, int64_t first, int64_t last) {
   constexpr int64_t kBagsPerCheck = 32;
   const auto out_of = [&](int64_t bag) { return static_cast<M*>(job.out) + bag * job.dim; };
-  const M limit = job.bags.gradient_limit<M>();
+  const M limit = job.limit<M>();
   bool overflow = false;
   for (int64_t start = first; start < last; start += kBagsPerCheck) {
     const int64_t stop = std::min(start + kBagsPerCheck, last);
@@ -92,7 +102,7 @@ template <typename M>
 bool collect_sums(const CollectJob& job) {
   with_width<M>(job.dim, [&](auto dim) { sum_by_rank<M>(job, dim); });
   const std::span sums(static_cast<M*>(job.out), job.distinct_rows * job.dim);
-  const bool overflow = !are_within(sums.data(), std::ssize(sums), job.bags.gradient_limit<M>());
+  const bool overflow = !are_within(sums.data(), std::ssize(sums), std::numeric_limits<M>::max());
   if (overflow) {
     std::ranges::fill(sums, 0);
   }

@@ -113,16 +113,6 @@ C10_ALWAYS_INLINE void add_row(const M* row, M weight, int64_t dim, M* sum) {
   });
 }
 
-/// Whether all are within `limit`, which NaN is not.
-template <typename M>
-bool are_within(const M* values, int64_t count, M limit) {
-  at::vec::int_same_size_t<M> outside = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    outside |= !(std::abs(values[i]) <= limit);
-  }
-  return outside == 0;
-}
-
 template <typename M>
 C10_ALWAYS_INLINE void divide_row(M* row, int64_t dim, M divisor) {
   if (divisor != 1) {

@@ -94,7 +94,7 @@ template <typename M>
 __device__ void collect(const CollectJob& job, int64_t bag, Columns columns, bool* overflow) {
   const M divisor = job.bags.divisor<M>(bag, job.combiner);
   const M weight = job.bags.largest_weight<M>(bag);
-  const M limit = job.bags.gradient_limit<M>() / (weight > 1 ? weight : 1);
+  const M limit = job.limit<M>() / (weight > 1 ? weight : 1);
   const M* upstream = static_cast<const M*>(job.upstream) + bag * job.stride;
   M* out = static_cast<M*>(job.out) + bag * job.dim;
   for (int column = columns.first; column < columns.dim; column += columns.lanes) {

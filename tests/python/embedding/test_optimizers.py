@@ -3,15 +3,16 @@ import torch
 
 import sparseloom as sl
 from embedding_support import (
-    bags_of_one,
     OPTIMIZERS,
     TABLE,
     assert_equals,
     assert_same_bits,
+    bags_of_one,
     module_of,
     one_table,
     pooled,
     random_bags,
+    random_ids,
     snapshot,
     train_step,
 )
@@ -180,13 +181,14 @@ def test_ten_steps_equal_embedding_bag(ours, make_theirs, device):
 
 
 @pytest.mark.parametrize("tables", [1, 5])
-def test_threads_do_not_change_the_bits(tables, threads):
+@pytest.mark.parametrize("form", [random_bags, random_ids])
+def test_threads_do_not_change_the_bits(tables, form, threads):
     def trained(count):
         torch.manual_seed(0)
         threads(count)
         features = {str(i): sl.FeatureConfig(sl.TableConfig(999, 24)) for i in range(tables)}
         emb = sl.Embedding(features, sl.optim.Adagrad(0.1))
-        for rows in emb({key: random_bags(999, 2000) for key in features}).values():
+        for rows in emb({key: form(999, 2000) for key in features}).values():
             rows.backward(rows.detach())
         emb.apply_gradients()
         return emb

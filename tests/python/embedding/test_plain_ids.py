@@ -115,6 +115,12 @@ def test_a_sum_that_is_not_finite_refuses_the_step(terms):
     assert_same_bits(emb, before)
 
 
+def test_a_huge_sum_that_is_finite_is_taken(device):
+    emb = sgd_on(torch.zeros(1, 1, device=device))
+    train_step(emb, [0] * 4096, 2.0**106)
+    assert emb.table("t").item() == -(2.0**118)
+
+
 def test_the_gradient_of_padding_is_never_read(device):
     emb = module_of(sl.TableConfig(3, 1, name="t", padding_id=0), sl.optim.SGD(1), device)
     before = emb.table("t").clone()

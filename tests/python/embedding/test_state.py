@@ -17,6 +17,7 @@ from embedding_support import (
     module_of,
     one_table,
     random_bags,
+    random_ids,
     snapshot,
     train_step,
 )
@@ -51,7 +52,8 @@ def test_continuing_gives_the_same_bits(optimizer, kind, device, tmp_path):
         for bags, upstream in steps:
             train_step(emb, bags, upstream)
 
-    steps = [(random_bags(40, 6), torch.randn(6, 11, device=device)) for _ in range(10)]
+    forms = [random_bags, random_ids] * 5
+    steps = [(form(40, 6), torch.randn(6, 11, device=device)) for form in forms]
     emb = make("first")
     train(emb, steps[:5])
     copies = [
@@ -149,16 +151,20 @@ def test_converting_in_the_middle_of_a_step_is_refused():
 
 
 @pytest.mark.parametrize("kind", ["plain", "hashed", "dynamic", "bfloat16"])
-def test_pipelining_gives_the_same_bits(kind, device):
-    table = sl.TableConfig(40, 5, **KINDS[kind])
+@pytest.mark.parametrize("form", [random_bags, random_ids])
+def test_pipelining_gives_the_same_bits(kind, form, device):
+    table = sl.TableConfig(40, 5, name="t", **KINDS[kind])
     direct = sl.Embedding({key: sl.FeatureConfig(table) for key in "ab"}, sl.optim.Adam()).to(
         device
     )
     pipelined = copy.deepcopy(direct)
-    batches = [{key: random_bags(40) for key in "ab"} for _ in range(9)]
+    batches = [{key: form(40, 60) for key in "ab"} for _ in range(9)]
     pipelined.enqueue(batches[0])
     for step in range(8):
-        pipelined.enqueue(batches[step + 1])
+        # Only the state at the time of `dequeue` counts.
+        pipelined.set_frozen("t", step == 0)
+        pipelined.train(step != 1).enqueue(batches[step + 1])
+        pipelined.train().set_frozen("t", False)
         for emb, rows in ((direct, direct(batches[step])), (pipelined, pipelined.dequeue())):
             sum(rows[key].square().sum() for key in ("ab" if step % 3 else "b")).backward()
             sl.clip_grad_norm_(emb, 1)

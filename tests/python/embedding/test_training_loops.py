@@ -10,12 +10,22 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sparseloom as sl
-from embedding_support import TABLE, assert_equals, module_of, one_table, random_bags, train_step
+from embedding_support import (
+    TABLE,
+    assert_equals,
+    bags_of_one,
+    module_of,
+    one_table,
+    random_bags,
+    random_ids,
+    train_step,
+)
 
 
 class Plain(nn.ModuleDict):
     def forward(self, features):
-        return {key: self[key](bags.ids, bags.offsets) for key, bags in features.items()}
+        bags = {k: x if isinstance(x, sl.Bags) else bags_of_one(x) for k, x in features.items()}
+        return {key: self[key](each.ids, each.offsets) for key, each in bags.items()}
 
 
 class Model(nn.Module):
@@ -47,7 +57,9 @@ def make_pair(device, optimizer=torch.optim.Adagrad, **options):
 def compare(loop, device, pairs=None):
     """Runs `loop(model, optimizer, batches)` on both models."""
     pairs = pairs or make_pair(device)
-    batches = [{key: random_bags(20, device=device) for key in "ab"} for _ in range(4)]
+    batches = [
+        {"a": random_bags(20, device=device), "b": random_ids(20, device=device)} for _ in range(4)
+    ]
     (ours, _), (theirs, _) = pairs
     start = ours.emb.table("a").clone()
     with warnings.catch_warnings():
