@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 import os
 import tempfile
 import threading
@@ -89,18 +90,34 @@ def load(folder: Path, device: str | torch.device = "auto") -> Run:
 def _as_table(data: Any) -> Any:
     import pyarrow as pa
 
-    def as_column(values: Any) -> Any:
-        try:
-            return pa.array(values) if isinstance(values, list | tuple) else values
-        except OverflowError:  # Ids are text anyway.
-            return [None if value is None else str(value) for value in values]
-
     if isinstance(data, list):
         names = dict.fromkeys(name for row in data for name in row)
         data = {name: [row.get(name) for row in data] for name in names}
+    elif hasattr(data, "reset_index"):  # A DataFrame, whose named index counts as columns.
+        levels = [name for name in data.index.names if name is not None and name not in data]
+        data = dict(data.reset_index(levels).items())
     if isinstance(data, dict):
-        data = {name: as_column(values) for name, values in data.items()}
+        data = {str(name): _as_column(values) for name, values in data.items()}
     return pa.table(data)
+
+
+def _as_column(values: Any) -> Any:
+    import pyarrow as pa
+
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if isinstance(values, torch.Tensor):
+        values = values.tolist()
+    try:
+        return pa.array(values, from_pandas=True)
+    except (OverflowError, pa.ArrowException):  # Long ids, or mixed types. Cells are text anyway.
+        return [_as_text(value) for value in values]
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_as_text(each) for each in value]
+    return None if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
 
 
 def _read(file: bytes) -> Any:

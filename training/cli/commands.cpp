@@ -35,7 +35,8 @@ void run_init(const Arguments& arguments) {
                                .label = arguments.value("label"),
                                .ignore = arguments.values("ignore"),
                                .test = arguments.value("test"),
-                               .columns = arguments.values("columns")});
+                               .columns = arguments.values("columns"),
+                               .overrides = arguments.values("set")});
 }
 
 void run_check(const Arguments& arguments) {
@@ -123,7 +124,8 @@ const std::vector<Command>& all_commands() {
        {{"label", "COLUMN", "the column to predict", Use::required},
         {"ignore", "COLUMNS", "columns to leave out, with commas", Use::repeated},
         {"test", "FILE", "rows for the final figures"},
-        {"columns", "NAMES", "the columns of a file without a header, with commas", Use::repeated}},
+        {"columns", "NAMES", "the columns of a file without a header, with commas", Use::repeated},
+        kSet},
        run_init},
       {"check",
        "CONFIG",

@@ -186,18 +186,21 @@ Node parse_json(std::string_view text, const std::string& origin) {
   return Node(parse(text, origin));
 }
 
+Node with_overrides(Json config, const std::vector<std::string>& overrides) {
+  for (const std::string& assignment : overrides) {
+    apply_override(config, assignment);
+  }
+  resolve_paths(config, fs::current_path());
+  return Node(std::move(config));
+}
+
 Node load_config(const fs::path& file, const std::vector<std::string>& overrides) {
   Json json = parse(read_file(file), file.string());
   if (!json.is_object()) {
     throw UserError(file.string(), ": a config must be a JSON object");
   }
   resolve_paths(json, fs::absolute(file).parent_path());
-  for (const std::string& assignment : overrides) {
-    apply_override(json, assignment);
-  }
-  resolve_paths(json, fs::current_path());
-
-  Node config(std::move(json));
+  Node config = with_overrides(std::move(json), overrides);
   const Node version = config["version"];
   if (version.integer_or(kConfigVersion, 1) > kConfigVersion) {
     version.fail("is ", version.dump(), ", but this sparseloom reads configs up to version ",

@@ -14,6 +14,9 @@ inline constexpr int64_t kConfigVersion = 1;
 /// caller checks the top-level keys, among which it allows "version" and "$schema".
 Node load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides = {});
 
+/// Applies each "KEY=VALUE", whose paths start from the current folder.
+Node with_overrides(Json config, const std::vector<std::string>& overrides);
+
 /// Parses JSON that may have comments and a byte-order mark. Refuses duplicate keys, and text past
 /// the limits of size and nesting. Errors start with `origin`.
 Node parse_json(std::string_view text, const std::string& origin);

@@ -2,6 +2,8 @@
 // and a pass over that file applies it.
 #include "training/data/cache.h"
 
+#include "training/data/files/partitions.h"
+#include "training/data/files/paths.h"
 #include "training/data/graph.h"
 #include "training/data/learner.h"
 #include "training/data/splitter.h"
@@ -215,6 +217,14 @@ Cache open_cache(DataSpec spec, const CacheOptions& options) {
   std::string key = concat(static_cast<int>(spec.label.task), spec.settings);
   for (const auto& [name, digest] : fingerprint) {
     key += concat(" ", name, "=", digest);
+  }
+  // A fingerprint covers only the files' contents.
+  for (const SplitSpec& split : spec.splits) {
+    for (const fs::path& file : input_files(split.files)) {
+      for (const auto& [column, value] : partitions_of(file)) {
+        key += concat(" ", column, "=", value);
+      }
+    }
   }
   const fs::path path = folder / "rows.cache";
   if (role == CacheRole::kReader) {

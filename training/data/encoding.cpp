@@ -54,6 +54,14 @@ void encode_history(const FeatureSpec& feature, const FeatureEncoding& learned,
   }
 }
 
+/// pandas writes an id column with gaps as "7.0" to a CSV, and other formats give it as "7".
+int32_t find_respelled(const Vocabulary& vocabulary, std::string_view id) {
+  if (is_integer(id)) {
+    return vocabulary.find(std::string(id) + ".0");
+  }
+  return id.ends_with(".0") ? vocabulary.find(without_zero_fraction(id)) : Vocabulary::kUnknown;
+}
+
 /// What is stored in front of the rest, since the spec has to exist first.
 struct Preamble {
   std::string settings;
@@ -79,8 +87,11 @@ std::vector<int32_t> Encoding::rows_of(int64_t table, std::span<const std::strin
     return rows;
   }
   std::vector<int32_t> rows = vocabularies[table].find_all(ids);
-  for (int32_t& row : rows) {
-    ++row;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (rows[i] == Vocabulary::kUnknown) {
+      rows[i] = find_respelled(vocabularies[table], ids[i]);
+    }
+    ++rows[i];
   }
   return rows;
 }

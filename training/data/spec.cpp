@@ -24,8 +24,8 @@ const std::vector<TypeEntry> kTypes = {
     {"bag",
      FeatureType::kBag,
      FeatureKind::kBag,
-     {"table", "column", "separator", "weights", "weight_separator", "max_sequence_length",
-      "pooled"}},
+     {"table", "column", "separator", "brackets", "weights", "weight_separator",
+      "max_sequence_length", "pooled"}},
     {"cross", FeatureType::kCross, FeatureKind::kId, {"table", "columns"}},
     {"date", FeatureType::kDate, FeatureKind::kBag, {"table", "column", "parts"}},
     {"history",
@@ -101,6 +101,7 @@ FeatureSpec parse_feature(const Node& node, const Node::Names& tables) {
       node["max_sequence_length"].integer_or(0, 1, kMaxSequenceLength);
   feature.info.pooled = node["pooled"].boolean_or(true);
   feature.separator = filled_text_or(node["separator"], feature.separator);
+  feature.brackets = node["brackets"].boolean_or(false);
   feature.weight_separator = filled_text_or(node["weight_separator"]);
   feature.weights_column = filled_text_or(node["weights"]);
   feature.buckets = node["buckets"].integer_or(32, 2, kMaxBuckets);
@@ -179,32 +180,6 @@ GraphSpec parse_graph(const Node& node) {
   return graph;
 }
 
-FileOptions parse_file_options(const Node& data) {
-  FileOptions options{filled_text_or(data["separator"]), filled_text_or(data["encoding"]),
-                      data["columns"].texts(), data["quoted"].boolean_or(true)};
-  const std::string& separator = options.separator;
-  if ((separator.size() > 1 && separator != "::") ||
-      separator.find_first_of(std::string_view("\"\r\n\0", 4)) != std::string::npos) {
-    data["separator"].fail(R"(must be one character, such as "\t", or "::", but is )",
-                           quote(separator));
-  }
-  return options;
-}
-
-Spelling parse_spelling(const Node& data) {
-  Spelling spelling;
-  if (data["missing"]) {
-    spelling.missing = MissingValues(data["missing"].texts());
-  }
-  if (data["decimal"]) {
-    spelling.decimal_comma = data["decimal"].choice({".", ","}) == ",";
-  }
-  if (data["date_order"]) {
-    spelling.day_first = data["date_order"].choice({"day_first", "month_first"}) == "day_first";
-  }
-  return spelling;
-}
-
 std::string settings_text(const Node& config) {
   Json settings = {{"data", config["data"].json()}};
   for (const Node& feature : config["features"].members()) {
@@ -259,6 +234,32 @@ void check_together(const DataSpec& spec, const Node& config) {
 }
 
 }  // namespace
+
+FileOptions parse_file_options(const Node& data) {
+  FileOptions options{filled_text_or(data["separator"]), filled_text_or(data["encoding"]),
+                      data["columns"].texts(), data["quoted"].boolean_or(true)};
+  const std::string& separator = options.separator;
+  if ((separator.size() > 1 && separator != "::") ||
+      separator.find_first_of(std::string_view("\"\r\n\0", 4)) != std::string::npos) {
+    data["separator"].fail(R"(must be one character, such as "\t", or "::", but is )",
+                           quote(separator));
+  }
+  return options;
+}
+
+Spelling parse_spelling(const Node& data) {
+  Spelling spelling;
+  if (data["missing"]) {
+    spelling.missing = MissingValues(data["missing"].texts());
+  }
+  if (data["decimal"]) {
+    spelling.decimal_comma = data["decimal"].choice({".", ","}) == ",";
+  }
+  if (data["date_order"]) {
+    spelling.day_first = data["date_order"].choice({"day_first", "month_first"}) == "day_first";
+  }
+  return spelling;
+}
 
 DataSpec::DataSpec(const Node& config, Task task) {
   const Node data = config["data"].required().allow_keys(

@@ -21,6 +21,7 @@ struct FeatureSpec {
   std::vector<std::string> columns;  ///< several for a cross or for numbers
 
   std::string separator = "|";  // bags
+  bool brackets = false;
   std::string weight_separator;
   std::string weights_column;
 
@@ -90,6 +91,10 @@ struct DataSpec {
   std::vector<TableSpec> tables;
   std::vector<FeatureSpec> features;
 };
+
+/// These read their keys of a config's `data`.
+FileOptions parse_file_options(const Node& data);
+Spelling parse_spelling(const Node& data);
 
 /// The paths under each key of `data` that names files.
 std::vector<std::pair<std::string, std::vector<std::string>>> data_paths(const Node& config);

@@ -132,6 +132,10 @@ void Predictor::recommend(const Request& request, int64_t k) {
   if (retrieval == nullptr) {
     throw UserError("recommend needs a run whose loss is in_batch_softmax");
   }
+  if (const TableInfo& items = encoder_.schema().tables[retrieval->item_table()]; items.hashed) {
+    note(concat("warning: the items are the numbers of buckets and not your ids, since tables.",
+                items.name, ".hash_buckets keeps none; train without it to get ids"));
+  }
   check_output(request);
   const ExampleStream stream =
       read(request, {.labels = false, .optional_features = retrieval->item_features()});

@@ -116,3 +116,83 @@ def test_daily_parts_get_the_date_order_that_later_ones_show(work):
 def test_a_class_that_is_spelled_like_a_missing_value_gets_a_warning(work):
     init(work, pd.DataFrame({"x": list("ab") * 30, "y": ["None", "Low", "High"] * 20}))
     assert 'the label "None" is read as missing' in work.stderr
+
+
+def sales(size=600):
+    random = np.random.default_rng(0)
+    return pd.DataFrame(
+        {
+            "shop": random.choice(list("abc"), size),
+            "price": random.uniform(1, 900, size).round(4).astype(str),
+            "sold": pd.date_range("2024-01-01", periods=size, freq="37min").astype(str),
+            "y": random.integers(2, size=size).astype(str),
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    ("column", "stray", "kind"),
+    [
+        ("price", "#DIV/0!", "number"),
+        ("price", "inf", "number"),
+        ("sold", "0000-00-00 00:00:00", "date"),
+    ],
+)
+def test_a_stray_value_is_named_and_read_as_missing(work, column, stray, kind):
+    frame = sales()
+    frame.loc[40, column], frame.loc[7, "price"] = stray, "NA"
+    config = init(work, frame)
+    assert f'data.csv, line 42, column "{column}": "{stray}" is not' in work.stderr
+    assert config["features"][column]["type"] == kind
+    work.run("check", work.write("config.json", json.dumps(config)))
+
+
+@pytest.mark.parametrize(
+    ("labels", "loss"), [("01", "binary_cross_entropy"), ("12345", "mean_squared_error")]
+)
+def test_a_stray_label_does_not_change_the_task(work, labels, loss):
+    frame = sales().assign(y=list(labels) * (600 // len(labels)))
+    frame.loc[40, "y"] = "unrated"
+    config = init(work, frame)
+    assert 'data.csv, line 42, column "y": "unrated" is not' in work.stderr
+    assert config["loss"] == loss
+    work.run("check", work.write("config.json", json.dumps(config)))
+    assert init(work, frame, "--set", "data.missing=[]")["loss"] == "cross_entropy"
+
+
+def test_a_class_in_words_is_no_stray_value(work):
+    frame = sales().assign(y=["0", "1", "many"] * 200)
+    frame.loc[40, "price"] = "many"
+    config = init(work, frame)
+    assert config["loss"] == "cross_entropy"
+    assert "missing" not in config["data"]
+    assert 'left out "price": data.csv, line 42, column "price": "many" is not' in work.stderr
+
+
+def test_a_row_of_totals_gets_a_warning(work):
+    frame = sales()
+    frame.loc[600] = ["Total", "", "", "311"]
+    init(work, frame)
+    assert 'line 602, column "y": "311" is the label of no other row' in work.stderr
+
+
+def test_set_says_how_to_read_and_stays_in_the_config(work):
+    work.write("data.csv", sales().to_csv(index=False).encode("utf-16-le"))
+    sets = ["--set=data.encoding=UTF-16LE", "--set=train.epochs=1"]
+    config = json.loads(work.run("init", "data.csv", "--label", "y", *sets))
+    assert config["train"]["epochs"] == 1
+    assert "auc" in train(work, config)["valid"]
+
+
+@pytest.mark.parametrize("container", [list, np.array])
+def test_lists_that_pandas_wrote_are_bags(work, container):
+    bags = [["a", "b"], [], ["c"], ["b", "c", "a"]] * 5
+    frame = pd.DataFrame({"x": [container(bag) for bag in bags], "y": [0, 1] * 10})
+    feature = init(work, frame)["features"]["x"]
+    assert work.values(feature) == bags
+
+
+@pytest.mark.parametrize("name", ["views_per_item", "Views per Item", "viewsPerItem"])
+def test_a_rate_is_no_id(work, name):
+    frame = sales().assign(**{name: np.arange(600) % 50})
+    assert init(work, frame)["features"][name]["type"] == "number"

@@ -184,3 +184,8 @@ def test_two_towers_rank_as_their_vectors_do(project):
         "2",
     )
     assert sl.load("run").recommend("users.csv", k=1)["item"] == [best[0] for best in expected]
+    assert "not your ids" not in project.stderr
+
+    project.train("--set=tables.items.hash_buckets=50", out="hashed", epochs=1)
+    project.run("recommend", "hashed", "--data", "users.csv", "--output", "top.csv")
+    assert "not your ids, since tables.items.hash_buckets" in project.stderr

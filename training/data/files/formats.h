@@ -6,6 +6,9 @@
 
 namespace sparseloom::training {
 
+/// Of nested objects and structs.
+inline constexpr size_t kMaxDepth = 32;
+
 std::unique_ptr<FileReader> open_csv(TextFile text, const FileOptions& options,
                                      const std::vector<ColumnRequest>& requests);
 std::unique_ptr<FileReader> open_json_lines(TextFile text);

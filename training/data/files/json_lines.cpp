@@ -9,7 +9,6 @@
 namespace sparseloom::training {
 namespace {
 
-constexpr size_t kMaxDepth = 32;
 constexpr size_t kBlockBytes = 1 << 20;
 
 struct Field {
@@ -187,12 +186,16 @@ class JsonLinesReader final : public FileReader {
   }
 
   /// Puts each field at the position of its name.
-  void arrange(const std::vector<Field>& fields, int64_t line,
-               std::vector<const Field*>& row) const {
+  void arrange(const std::vector<Field>& fields, int64_t line, std::vector<const Field*>& row) {
     row.assign(names_.size(), nullptr);
     for (const Field& field : fields) {
       const auto found = positions_.find(field.name);
-      if (found != positions_.end() && std::exchange(row[found->second], &field) != nullptr) {
+      if (found == positions_.end()) {
+        if (!std::exchange(has_noted_late_key_, true)) {
+          note(concat(text_.name(), ", line ", line, ": the key ", quote(field.name),
+                      " is not read, nor any other that is absent from the file's first MiB"));
+        }
+      } else if (std::exchange(row[found->second], &field) != nullptr) {
         throw UserError(text_.name(), ", line ", line, ": duplicate key ", quote(field.name));
       }
     }
@@ -202,6 +205,7 @@ class JsonLinesReader final : public FileReader {
   LineParser parser_;
   std::vector<std::string> names_;
   std::map<std::string, size_t> positions_;
+  bool has_noted_late_key_ = false;
 };
 
 }  // namespace

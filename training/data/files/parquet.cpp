@@ -5,7 +5,9 @@
 #include <parquet/arrow/reader.h>
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
+#include <span>
 
 #include "training/data/files/arrow_status.h"
 #include "training/data/files/formats.h"
@@ -15,21 +17,45 @@ namespace {
 
 constexpr int64_t kBlockRows = 8192;
 
-std::shared_ptr<arrow::LargeStringArray> to_text(std::shared_ptr<arrow::Array> values,
-                                                 const std::string& what) {
-  // pandas stores integers as floats when some are missing.
-  if (arrow::is_floating(values->type_id())) {
-    values = arrow::compute::Cast(*values, arrow::int64()).ValueOr(values);
+/// The text of each value of an array.
+class Texts {
+ public:
+  Texts(const arrow::Array& values, const std::string& what) {
+    const auto texts = arrow::compute::Cast(values, arrow::large_utf8());
+    if (texts.status().IsNotImplemented()) {
+      throw UserError(what, ": holds ", values.type()->ToString(), ", which is neither text nor a ",
+                      "number; leave the column out, as with init --ignore");
+    }
+    texts_ = std::static_pointer_cast<arrow::LargeStringArray>(check_read(texts, what));
+    if (arrow::is_floating(values.type_id())) {
+      numbers_ = std::static_pointer_cast<arrow::DoubleArray>(
+          check_read(arrow::compute::Cast(values, arrow::float64()), what));
+    }
   }
-  return std::static_pointer_cast<arrow::LargeStringArray>(
-      check_read(arrow::compute::Cast(*values, arrow::large_utf8()), what));
-}
 
-CellStore spell_values(const std::shared_ptr<arrow::Array>& values, const std::string& what) {
-  const auto texts = to_text(values, what);
+  void append(int64_t i, std::string& text) const {
+    if (texts_->IsNull(i) || (numbers_ && std::isnan(numbers_->Value(i)))) {
+      return;
+    }
+    // pandas stores integers as floats when some are missing.
+    const double number = numbers_ ? numbers_->Value(i) : NAN;
+    if (number == std::floor(number) && std::abs(number) < 0x1p63) {
+      text += std::to_string(static_cast<int64_t>(number));
+    } else {
+      text += texts_->GetView(i);
+    }
+  }
+
+ private:
+  std::shared_ptr<arrow::LargeStringArray> texts_;
+  std::shared_ptr<arrow::DoubleArray> numbers_;  // null unless the values are floating
+};
+
+CellStore spell_values(const arrow::Array& values, const std::string& what) {
+  const Texts texts(values, what);
   CellStore store;
-  for (int64_t row = 0; row < texts->length(); ++row) {
-    store.text += texts->IsValid(row) ? texts->GetView(row) : "";
+  for (int64_t row = 0; row < values.length(); ++row) {
+    texts.append(row, store.text);
     store.end_cell();
   }
   return store;
@@ -39,16 +65,36 @@ CellStore spell_lists(const arrow::Array& values, const std::string& what) {
   const auto type = arrow::large_list(values.type()->field(0));
   const auto lists = std::static_pointer_cast<arrow::LargeListArray>(
       check_read(arrow::compute::Cast(values, type), what));
-  const auto texts = to_text(lists->values(), what);
+  const Texts texts(*lists->values(), what);
   CellStore store;
   for (int64_t row = 0; row < lists->length(); ++row) {
     const int64_t end = lists->IsValid(row) ? lists->value_offset(row + 1) : 0;
     for (int64_t i = lists->value_offset(row); i < end; ++i) {
-      store.text.append(texts->IsValid(i) ? texts->GetView(i) : "").append(kListSeparator);
+      texts.append(i, store.text);
+      store.text += kListSeparator;
     }
     store.end_cell();
   }
   return store;
+}
+
+/// A column of the file, or a member of a struct in one.
+struct FlatColumn {
+  std::string name;       ///< dotted
+  std::vector<int> path;  ///< the field's position in the schema, and then in each struct
+};
+
+void flatten(const arrow::FieldVector& fields, const FlatColumn& parent,
+             std::vector<FlatColumn>& columns) {
+  for (int i = 0; const auto& field : fields) {
+    FlatColumn column{parent.name + (parent.path.empty() ? "" : ".") + field->name(), parent.path};
+    column.path.push_back(i++);
+    if (field->type()->id() == arrow::Type::STRUCT && column.path.size() < kMaxDepth) {
+      flatten(field->type()->fields(), column, columns);
+    } else {
+      columns.push_back(std::move(column));
+    }
+  }
 }
 
 class ParquetReader final : public FileReader {
@@ -64,9 +110,14 @@ class ParquetReader final : public FileReader {
     check_read(builder.OpenFile(name_, /*memory_map=*/false, file_properties), name_);
     file_ = check_read(builder.properties(properties)->Build(), name_);
     check_read(file_->GetSchema(&schema_), name_);
+    flatten(schema_->fields(), {}, columns_);
   }
 
-  std::vector<std::string> names() const override { return schema_->field_names(); }
+  std::vector<std::string> names() const override {
+    std::vector<std::string> names(columns_.size());
+    std::ranges::transform(columns_, names.begin(), &FlatColumn::name);
+    return names;
+  }
 
   std::optional<Block> next(const std::vector<int>& positions) override {
     if (!batches_) {
@@ -85,15 +136,19 @@ class ParquetReader final : public FileReader {
     block.columns.resize(positions.size());
     for (size_t i = 0; i < positions.size(); ++i) {
       if (positions[i] != kAbsent) {
-        const std::string& name = schema_->field(positions[i])->name();
-        const std::string what = concat(name_, ", column ", quote(name));
-        const auto values = batch->GetColumnByName(name);
+        const FlatColumn& column = columns_[positions[i]];
+        const std::string what = concat(name_, ", column ", quote(column.name));
+        auto values = batch->GetColumnByName(schema_->field(column.path.front())->name());
         if (!values) {
           throw UserError("cannot read ", what);
         }
+        for (const int member : std::span(column.path).subspan(1)) {
+          values = check_read(dynamic_cast<arrow::StructArray&>(*values).GetFlattenedField(member),
+                              what);
+        }
         block.columns[i].is_list = arrow::is_list(values->type_id());
         (*stores)[i] =
-            block.columns[i].is_list ? spell_lists(*values, what) : spell_values(values, what);
+            block.columns[i].is_list ? spell_lists(*values, what) : spell_values(*values, what);
         block.columns[i].cells = (*stores)[i].cells();
       }
     }
@@ -106,7 +161,9 @@ class ParquetReader final : public FileReader {
     std::vector<int> wanted;
     for (int leaf = 0; leaf < leaves.num_columns(); ++leaf) {
       const int field = leaves.group_node()->FieldIndex(*leaves.GetColumnRoot(leaf));
-      if (std::ranges::find(positions, field) != positions.end()) {
+      if (std::ranges::any_of(positions, [&](int position) {
+            return position != kAbsent && columns_[position].path.front() == field;
+          })) {
         wanted.push_back(leaf);
       }
     }
@@ -118,6 +175,7 @@ class ParquetReader final : public FileReader {
   std::string name_;
   std::unique_ptr<parquet::arrow::FileReader> file_;
   std::shared_ptr<arrow::Schema> schema_;
+  std::vector<FlatColumn> columns_;
   std::unique_ptr<arrow::RecordBatchReader> batches_;
   int64_t rows_read_ = 0;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "training/data/files/formats.h"
+#include "training/data/files/partitions.h"
 #include "training/data/files/paths.h"
 #include "training/data/values/cell.h"
 
@@ -89,7 +90,7 @@ std::optional<Block> TableReader::next() {
       if (files_.size() > 1 && std::filesystem::is_empty(file)) {
         continue;  // Jobs that write parts leave an empty one for an empty partition.
       }
-      reader_ = open_file(file, options_, requests_);
+      reader_ = open_part(file, options_, requests_);
       const std::vector<std::string> names = reader_->names();
       positions_.clear();
       for (const ColumnRequest& request : requests_) {

@@ -6,9 +6,12 @@
 #include <set>
 
 #include "training/config/load.h"
+#include "training/data/files/partitions.h"
 #include "training/data/files/paths.h"
 #include "training/data/init/roles.h"
+#include "training/data/init/strays.h"
 #include "training/data/labels.h"
+#include "training/data/spec.h"
 #include "training/data/values/quantities.h"
 
 namespace sparseloom::training {
@@ -31,7 +34,7 @@ std::vector<ColumnRequest> choose_columns(const InitOptions& options, const File
   const auto filled = std::ranges::find_if(parts, [](auto& part) { return !is_empty(part); });
   const std::string file = (filled == parts.end() ? parts.front() : *filled).string();
   const ColumnRequest label{options.label, "--label"};
-  const std::vector<std::string> names = open_file(file, files, {label})->names();
+  const std::vector<std::string> names = open_part(file, files, {label})->names();
 
   std::vector<bool> taken(names.size());
   const int label_position = find_column(names, label, file);
@@ -79,6 +82,9 @@ class Inputs {
       if (role.kind == ColumnRole::kBag) {
         feature =
             role.separator.empty() ? Json{{"type", "bag"}} : Json{{"separator", role.separator}};
+      }
+      if (role.brackets) {
+        feature["brackets"] = true;
       }
       add_with_table(name, std::move(feature));
       // Counting stops only when there are very many values.
@@ -134,7 +140,7 @@ Json data_section(const InitOptions& options, const FileOptions& files, const Co
     if (!label.missing_spelling.empty()) {
       note(concat("warning: the label ", quote(label.missing_spelling),
                   " is read as missing; if it is a "
-                  "class, set data.missing to [] and count it in the loss and the last layer"));
+                  "class, run init again with --set 'data.missing=[]'"));
     }
     data["skip_unlabeled"] = true;
   }
@@ -199,11 +205,24 @@ std::string format(const Node& config) {
 }  // namespace
 
 std::string initial_config(const InitOptions& options) {
-  const FileOptions files{.columns = split_lists(options.columns)};
-  const Profile profile = profile_columns(options.file, files, choose_columns(options, files));
+  const Node given = with_overrides(Json::object(), options.overrides)["data"];
+  FileOptions files = parse_file_options(given);
+  if (!options.columns.empty()) {
+    files.columns = split_lists(options.columns);
+  }
+  const std::vector<ColumnRequest> requests = choose_columns(options, files);
+  std::vector<std::string> missing = parse_spelling(given).missing.spellings();
+  Profile profile = profile_columns(options.file, files, MissingValues(missing), requests);
   if (profile.rows == 0) {
     throw UserError(options.file, ": has no rows");
   }
+  // A list that the user gave is taken as complete.
+  const std::vector<std::string> strays = given["missing"] ? Node::Names() : find_strays(profile);
+  if (!strays.empty()) {
+    missing.insert(missing.end(), strays.begin(), strays.end());
+    profile = profile_columns(options.file, files, MissingValues(missing), requests);
+  }
+  warn_of_lone_labels(profile.columns[0]);
   const LabelRole label = label_role(profile.columns[0]);
   note(concat("the label ", quote(profile.columns[0].name), " is read as ",
               label.task == Task::kRegression ? "a number" : concat(label.classes, " classes")));
@@ -238,12 +257,15 @@ std::string initial_config(const InitOptions& options) {
                  {"data", data_section(options, files, profile.columns[0], split)},
                  {"tables", inputs.tables},
                  {"features", inputs.features}};
+  if (!strays.empty()) {
+    config["data"]["missing"] = missing;
+  }
   // The first rows that are read may not show it, as in a log that is sorted by day.
   if (day_first.size() == 1) {
     config["data"]["date_order"] = *day_first.begin() ? "day_first" : "month_first";
   }
   add_model(config, inputs, label, profile.rows);
-  return format(Node(std::move(config)));
+  return format(with_overrides(std::move(config), options.overrides));
 }
 
 }  // namespace sparseloom::training

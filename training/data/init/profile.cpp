@@ -2,7 +2,6 @@
 
 #include "training/data/hash.h"
 #include "training/data/prefetcher.h"
-#include "training/data/values/cell.h"
 
 namespace sparseloom::training {
 namespace {
@@ -12,12 +11,12 @@ constexpr int32_t kMaxValues = 100'000;
 constexpr int64_t kSampleRows = 50'000;
 
 /// `slots` holds each row's place in the sample, which may lie past its end.
-void observe(const TextColumn& text, const std::vector<int64_t>& slots, int64_t first_row,
-             ColumnProfile& column) {
-  static const MissingValues kMissing;
+void observe(const Block& block, const TextColumn& text, const MissingValues& missing,
+             const std::vector<int64_t>& slots, int64_t first_row, ColumnProfile& column) {
+  const auto source = std::make_shared<const Source>(block.source);
   column.is_list |= text.is_list;
   for (size_t row = 0; row < slots.size(); ++row) {
-    const std::string_view value = kMissing.id(text.cells[row]);
+    const std::string_view value = missing.id(text.cells[row]);
     int32_t index = Vocabulary::kUnknown;
     if (value.empty()) {
       ++column.missing;
@@ -29,7 +28,10 @@ void observe(const TextColumn& text, const std::vector<int64_t>& slots, int64_t 
           column.values.size() < kMaxValues ? column.values.add(value) : column.values.find(value);
     }
     if (index != Vocabulary::kUnknown) {
-      column.counts.resize(column.values.size());
+      if (index == std::ssize(column.counts)) {
+        column.counts.push_back(0);
+        column.first_lines.emplace_back(source, block.lines[row]);
+      }
       ++column.counts[index];
       ++column.counted;
     }
@@ -45,8 +47,13 @@ void observe(const TextColumn& text, const std::vector<int64_t>& slots, int64_t 
 
 }  // namespace
 
+std::string ColumnProfile::describe(int32_t value) const {
+  const auto& [source, line] = first_lines[value];
+  return concat(source->at(line), ", column ", quote(name), ": ", quote(values[value]));
+}
+
 Profile profile_columns(const std::string& path, const FileOptions& options,
-                        const std::vector<ColumnRequest>& requests) {
+                        const MissingValues& missing, const std::vector<ColumnRequest>& requests) {
   Profile profile;
   for (const ColumnRequest& request : requests) {
     profile.columns.push_back({request.name});
@@ -65,7 +72,7 @@ Profile profile_columns(const std::string& path, const FileOptions& options,
       slot = static_cast<int64_t>(random.below(++profile.rows));
     }
     for (size_t i = 0; i < requests.size(); ++i) {
-      observe(block->columns[i], slots, first_row, profile.columns[i]);
+      observe(*block, block->columns[i], missing, slots, first_row, profile.columns[i]);
     }
   }
   return profile;

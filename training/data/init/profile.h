@@ -2,6 +2,7 @@
 #pragma once
 
 #include "training/data/files/table.h"
+#include "training/data/values/cell.h"
 #include "training/data/vocabulary.h"
 
 namespace sparseloom::training {
@@ -11,12 +12,17 @@ struct ColumnProfile {
   bool is_list = false;
   int64_t missing = 0;
   std::string missing_spelling;  ///< the first that is not empty
-  /// The distinct values that are not missing, up to a limit, and how often each occurs.
+  /// The distinct values that are not missing, up to a limit, how often each occurs, and where
+  /// first.
   Vocabulary values;
   std::vector<int64_t> counts;
+  std::vector<std::pair<std::shared_ptr<const Source>, int64_t>> first_lines;
   int64_t counted = 0;  ///< the sum of the counts
   /// The value's index in each sampled row; kUnknown if missing or past the limit.
   std::vector<int32_t> sample;
+
+  /// 'FILE, line N, column "NAME": "VALUE"'.
+  std::string describe(int32_t value) const;
 
   /// The share of the distinct values for which `holds` is true.
   template <typename Holds>
@@ -35,6 +41,6 @@ struct Profile {
 };
 
 Profile profile_columns(const std::string& path, const FileOptions& options,
-                        const std::vector<ColumnRequest>& requests);
+                        const MissingValues& missing, const std::vector<ColumnRequest>& requests);
 
 }  // namespace sparseloom::training

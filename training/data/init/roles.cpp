@@ -139,7 +139,7 @@ ColumnRole numeric_role(const ColumnProfile& column, const LabelRole& label, boo
       return {ColumnRole::kDate};
     }
     const bool counts_rows = unique && most - least < 1.1 * column.values.size();
-    if (counts_rows || kIdWords.contains(word) || spelled_as_ids(column) ||
+    if (counts_rows || is_named_as_ids(column.name) || spelled_as_ids(column) ||
         label_jumps(column, numbers, label)) {
       return id_role(unique);
     }
@@ -166,21 +166,35 @@ std::string bag_separator(const ColumnProfile& column) {
   return "";
 }
 
-void note_stray_text(const ColumnProfile& column) {
-  for (int32_t i = 0; i < column.values.size(); ++i) {
-    if (!is_number(column.values[i])) {
-      note(concat(quote(column.name), " is read as ids, since ", quote(column.values[i]),
-                  " is not a number; if that means no value, list it in data.missing"));
-      return;
-    }
+/// A column that would be numbers, but for more texts than `find_strays` takes.
+ColumnRole mixed_role(const ColumnProfile& column, bool unique) {
+  int32_t text = 0;
+  while (is_number(column.values[text])) {
+    ++text;
   }
+  const std::string fault = column.describe(text) + " is not a number";
+  const std::string advice =
+      "; if such texts mean no value, run init again with --set data.missing";
+  if (unique) {
+    return left_out(fault + advice);
+  }
+  note(fault + ", so the column is read as ids" + advice);
+  return {ColumnRole::kId};
 }
 
 }  // namespace
 
+bool is_named_as_ids(std::string_view name) {
+  const std::string word = last_word(name);
+  name.remove_suffix(word.size());
+  // "views_per_item" is a quantity.
+  return kIdWords.contains(word) &&
+         last_word(name.substr(0, name.find_last_not_of("_- ") + 1)) != "per";
+}
+
 LabelRole label_role(const ColumnProfile& column) {
   const std::string name = quote(column.name);
-  const MissingValues missing;
+  const MissingValues missing(std::vector<std::string>{});  // The profile has none left.
   Vocabulary classes;
   std::vector<double> values(column.values.size());
   for (int32_t i = 0; i < column.values.size(); ++i) {
@@ -239,9 +253,14 @@ ColumnRole column_role(const ColumnProfile& column, const LabelRole& label, int6
       column.share([](auto text) { return could_be(Quantity::kDate, text); }) == 1) {
     return {ColumnRole::kDate};
   }
-  if (numeric > 0.9 && !kIdWords.contains(last_word(column.name))) {
-    note_stray_text(column);
-  } else if (std::string separator = bag_separator(column); !separator.empty()) {
+  if (numeric > 0.9 && !is_named_as_ids(column.name)) {
+    return mixed_role(column, unique);
+  }
+  if (column.share(is_bracketed) == 1) {
+    const bool has_commas = column.share([](auto text) { return text.find(',') != text.npos; }) > 0;
+    return {.kind = ColumnRole::kBag, .separator = has_commas ? "," : " ", .brackets = true};
+  }
+  if (std::string separator = bag_separator(column); !separator.empty()) {
     return {.kind = ColumnRole::kBag, .separator = std::move(separator)};
   }
   return id_role(unique);

@@ -19,8 +19,11 @@ struct ColumnRole {
   Kind kind = kLeftOut;
   std::string reason;     ///< why it is left out
   std::string separator;  ///< of a bag; empty for lists
+  bool brackets = false;
   bool heavy_tailed = false;
 };
+
+bool is_named_as_ids(std::string_view name);
 
 LabelRole label_role(const ColumnProfile& column);
 ColumnRole column_role(const ColumnProfile& column, const LabelRole& label, int64_t rows);

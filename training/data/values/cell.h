@@ -11,6 +11,9 @@
 namespace sparseloom::training {
 
 inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
+inline bool is_bracketed(std::string_view text) {
+  return text.starts_with('[') && text.ends_with(']');
+}
 bool is_integer(std::string_view text);
 std::string lower_case(std::string_view text);
 
@@ -53,6 +56,8 @@ class MissingValues {
  public:
   MissingValues();  ///< the usual ones
   explicit MissingValues(std::vector<std::string> spellings);
+
+  const std::vector<std::string>& spellings() const { return spellings_; }
 
   bool contains(std::string_view cell) const {
     return cell.empty() || (first_bytes_[static_cast<unsigned char>(cell[0])] && is_listed(cell));

@@ -1,0 +1,90 @@
+"""Data as pandas, Spark and event logs export it."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import sparseloom as sl
+
+ID = {"table": "t"}
+
+
+@pytest.mark.parametrize("other", [np.nan, 0.5, 1e30, np.inf])
+def test_a_whole_float_is_its_digits_whatever_else_the_column_holds(work, other):
+    pq.write_table(pa.table({"x": [12345679024.0, other], "y": [0, 1]}), "data.csv")
+    assert work.values(ID)[0] == "12345679024"
+
+
+@pytest.mark.parametrize("trains_on", ["csv", "parquet"])
+def test_an_id_column_with_gaps_gives_the_same_rows_from_csv_and_parquet(work, trains_on):
+    frame = pd.DataFrame({"x": [1024, None, 7], "y": [0, 1, 0]})
+    frame.to_csv("rows.csv", index=False)
+    frame.to_parquet("rows.parquet")
+    other = "parquet" if trains_on == "csv" else "csv"
+    values = work.values(ID, train=f"rows.{trains_on}", test=f"rows.{other}")
+    assert values[3:] == values[:3]
+
+
+def test_spellings_that_training_tells_apart_stay_apart(work):
+    work.write("data.csv", "x,y\n7,0\n7.0,1\n8,0\n")
+    work.write("test.csv", "x,y\n7.0,0\n7,1\n08,0\n8.5,1\n")
+    assert work.values(ID, test="test.csv")[3:] == ["7.0", "7", "<unseen>", "<unseen>"]
+
+
+@pytest.mark.parametrize("kind", ["parquet", "csv"])
+@pytest.mark.parametrize("columns", [["x"], ["y", "x"]])
+def test_partitions_are_columns(work, kind, columns):
+    table = pa.table({"x": ["New York", "a/b+c", None] * 2, "z": range(6), "y": [0, 1] * 3})
+    pyarrow.dataset.write_dataset(
+        table, "parts", format=kind, partitioning=columns, partitioning_flavor="hive"
+    )
+    rows = work.preview({"x": ID, "z": ID}, train="parts")
+    found = sorted((int(row["features"]["z"]), row["features"]["x"], row["label"]) for row in rows)
+    assert found == [(row["z"], row["x"] or "", row["y"]) for row in table.to_pylist()]
+    assert "x" in json.loads(work.run("init", "parts", "--label", "y"))["features"]
+
+
+def test_renaming_a_partition_rebuilds_the_cache(work):
+    part = work.write("parts/x=a/0.csv", "z,y\n1,0\n2,1\n")
+    assert work.values(ID, train="parts", cache="cache") == ["a", "a"]
+    part.parent.rename("parts/x=b")
+    assert work.values(ID, train="parts", cache="cache") == ["b", "b"]
+
+
+def test_the_members_of_structs_are_columns(work):
+    users = [{"id": 7, "seen": {"items": [1, 2]}}, None, {"id": 8, "seen": None}]
+    pq.write_table(pa.table({"y": [0, 1, 0], "user": users}), "data.csv")
+    assert work.values(ID | {"column": "user.id"}) == ["7", "", "8"]
+    assert work.values(ID | {"column": "user.seen.items"}) == [["1", "2"], [], []]
+
+
+def test_a_column_that_cannot_be_text_is_named_with_a_way_out(work):
+    pq.write_table(pa.table({"x": [[{"a": 1}], []], "y": [0, 1]}), "data.csv")
+    work.run("init", "data.csv", "--label", "y", status=2)
+    assert 'column "x": holds struct' in work.stderr
+    assert "--ignore" in work.stderr
+
+
+def test_a_key_that_comes_too_late_gets_a_note(work):
+    lines = [json.dumps({"x": "ab"[i % 2] * 200, "y": i % 2}) for i in range(12_000)]
+    work.write("data.jsonl", "\n".join([*lines, '{"x": "a", "late": 1, "y": 0}']))
+    work.run("init", "data.jsonl", "--label", "y")
+    assert 'line 12001: the key "late" is not read' in work.stderr
+
+
+def test_load_takes_untidy_columns(work):
+    work.write("data.csv", "x,y\n" + "1000,0\nguest,1\n,0\n7,1\n" * 4)
+    work.run("train", work.configure({"x": ID}), "--out", "run")
+    run = sl.load("run")
+    expected = run.predict("data.csv")[:4]
+    assert len(expected.unique()) == 4
+    frame = pd.DataFrame({"x": [1000, "guest", np.nan, 7], "unused": [1, "a", {}, 2.5]})
+    for data in [frame, frame.set_index("x"), frame.to_dict("records"), frame.to_dict("list")]:
+        assert torch.equal(run.predict(data), expected)
+    assert torch.equal(run.predict({"x": torch.tensor([1000, 7])}), expected[[0, 3]])
