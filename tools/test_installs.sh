@@ -29,7 +29,8 @@ install_sdist() {
   local -r site='import sysconfig; print(sysconfig.get_path("purelib"))'
   python -c "$site" >"$(env/bin/python -c "$site")/existing.pth"
   env/bin/python -m pip uninstall --quiet --yes setuptools
-  CMAKE_ARGS=-DSPARSELOOM_NVCC=OFF pip_install --no-build-isolation --ignore-installed --no-deps dist/*.tar.gz
+  pip_install -r "$checkout/requirements.txt"
+  CMAKE_ARGS=-DSPARSELOOM_NVCC=OFF pip_install --no-build-isolation dist/*.tar.gz
   if ldd env/lib/*/site-packages/sparseloom/lib/libsparseloom.so | grep c10_cuda; then return 1; fi
   (cd "$checkout" && CUDA_VISIBLE_DEVICES='' "$work/env/bin/python" -m pytest -q \
     --ignore=tests/python/{trainer,test_docs.py,test_releases.py})
