@@ -6,8 +6,6 @@
 #include <sparseloom/embedding/batch.h>
 #include <sparseloom/sparse/ops.h>
 
-#include <deque>
-
 namespace sparseloom {
 namespace {
 
@@ -54,32 +52,50 @@ IdMode id_mode(const TableConfig& config) {
   return config.dynamic ? IdMode::Dynamic : config.hashed ? IdMode::Hashed : IdMode::Checked;
 }
 
-/// Whether one thread can gather and sum these within its cache, and a bit for each of the table's
-/// rows costs little beside that.
-bool is_worth_ranking(const Table& table, const Bags& bags) {
+/// Whether one thread can gather and sum these within its cache.
+bool can_be_ranked(const Table& table, const Bags& bags) {
   constexpr int64_t kMostElements = int64_t{1} << 19;
+  return table.device().is_cpu() && !bags.offsets.defined() && bags.ids.numel() > 0 &&
+         bags.ids.numel() <= kMostElements / table.config().dim;
+}
+
+/// Whether a bit for each row costs little beside the work on so many entries.
+bool has_few_rows(const Table& table, int64_t entries) {
   constexpr int64_t kMostRowsPerEntry = 256;
-  const TableConfig& config = table.config();
-  const int64_t entries = bags.ids.numel();
-  return table.device().is_cpu() && !config.dynamic && !bags.offsets.defined() &&
-         entries <= kMostElements / config.dim && table.rows() <= kMostRowsPerEntry * entries;
+  return table.rows() <= kMostRowsPerEntry * entries;
 }
 
 /// Receives a lookup's distinct rows from the kernel.
-struct Ranking {
-  explicit Ranking(Lookup& lookup)
-      : entries(&lookup.entries),
-        rows(empty_output(lookup.ranks.sizes(), at::kLong)),
-        distinct{0, rows.mutable_data_ptr<int64_t>(), lookup.ranks.mutable_data_ptr<int32_t>()} {}
+class Ranking {
+ public:
+  Ranking(Lookup& lookup, const Table& table)
+      : lookup_(&lookup),
+        rows_(empty_output(lookup.ranks.sizes(), at::kLong)),
+        ids_(table.config().dynamic ? empty_output(rows_.sizes(), at::kLong) : at::Tensor()),
+        distinct_{table.rows(), lookup.ranks.mutable_data_ptr<int32_t>(),
+                  rows_.mutable_data_ptr<int64_t>(),
+                  static_cast<const int64_t*>(input_of(lookup.entries.ids)),
+                  static_cast<int64_t*>(output_of(ids_))} {}
 
-  void replace_entries() const {
-    rows.unsafeGetTensorImpl()->set_sizes_contiguous({distinct.count});
-    entries->rows = rows;
+  DistinctRows* distinct() { return &distinct_; }
+
+  void replace_entries() {
+    for (const at::Tensor* list : {&rows_, &ids_}) {
+      if (list->defined()) {
+        list->unsafeGetTensorImpl()->set_sizes_contiguous({distinct_.count});
+      }
+    }
+    Entries& entries = lookup_->entries;
+    entries.rows = std::move(rows_);
+    entries.ids = std::move(ids_);
+    entries.are_distinct = distinct_.known == distinct_.count;
   }
 
-  Entries* entries;
-  at::Tensor rows;
-  DistinctRows distinct;
+ private:
+  Lookup* lookup_;
+  at::Tensor rows_;
+  at::Tensor ids_;
+  DistinctRows distinct_;
 };
 
 }  // namespace
@@ -114,17 +130,20 @@ Lookup::Lookup(const Feature& feature, const Table& source, const Bags& bags, Ro
   const std::string op = subject_of(feature);
   check_shapes(op, feature, bags);
   const at::Device device = source.device();
+  // A dynamic table may grow before an enqueued batch is looked up, so `look_up` asks again.
+  const bool asks_again = source.config().dynamic && needed != RowsNeeded::InBackward;
   if (needed != RowsNeeded::AtOnce && needed != RowsNeeded::ByShards &&
-      is_worth_ranking(source, bags)) {
+      can_be_ranked(source, bags) && (asks_again || has_few_rows(source, bags.ids.numel()))) {
     ranks = empty_output({bags.ids.numel()}, at::kInt);
+    may_outgrow_ranks = asks_again;
   }
+  const bool may_borrow =
+      needed == RowsNeeded::AtOnce || (needed == RowsNeeded::InBackward && ranks.defined());
   // Hashing refuses no id, so it can wait. A sequence needs its rows at once.
   if (needed == RowsNeeded::Background && source.config().hashed && device.is_cpu() &&
       feature.max_sequence_length == 0) {
     entries.rows = pending_hash.emplace(source, own_copy(bags.ids, device)).rows;
   } else {
-    const bool may_borrow =
-        needed == RowsNeeded::AtOnce || (needed == RowsNeeded::InBackward && ranks.defined());
     const Resolution resolution(
         source, (bags.ids.device() == device ? bags.ids : bags.ids.to(device)).contiguous(),
         may_borrow);
@@ -132,9 +151,11 @@ Lookup::Lookup(const Feature& feature, const Table& source, const Bags& bags, Ro
     entries.rows = resolution.rows;
   }
   if (source.config().dynamic) {
-    entries.ids = own_copy(bags.ids, at::device(at::kCPU).dtype(at::kLong)).view(-1);
+    entries.ids = bags.ids.to(at::kCPU, at::kLong, /*non_blocking=*/false, /*copy=*/!may_borrow)
+                      .contiguous()
+                      .view(-1);
   }
-  rows_shape = bags.ids.sizes().vec();
+  rows_shape = bags.ids.sizes();
 
   if (bags.offsets.defined()) {
     at::Tensor offsets = own_copy(bags.offsets, entries.rows.options());
@@ -147,7 +168,7 @@ Lookup::Lookup(const Feature& feature, const Table& source, const Bags& bags, Ro
     } else if (feature.pooled) {
       entries.offsets = std::move(offsets);
       entries.weights = weights;
-      rows_shape = std::move(shape);
+      rows_shape.assign(shape.begin(), shape.end());
     }
   }
   if (feature.max_sequence_length > 0) {
@@ -204,14 +225,19 @@ void LookupJobs::launch() const {
 
 std::vector<at::Tensor> look_up(std::span<const Table> tables, std::span<Lookup> lookups) {
   std::vector<at::Tensor> outputs;
-  std::deque<Ranking> rankings;
+  outputs.reserve(lookups.size());
+  std::vector<Ranking> rankings;
+  rankings.reserve(lookups.size());  // The jobs point into it.
   LookupJobs jobs;
   for (Lookup& lookup : lookups) {
     const Table& table = tables[lookup.table];
     table.find_rows(lookup.entries);
+    if (lookup.may_outgrow_ranks && !has_few_rows(table, lookup.ranks.numel())) {
+      lookup.ranks.reset();
+    }
     outputs.push_back(empty_output(lookup.rows_shape, table.math_options()));
     jobs.add(lookup.entries.view(), table.config().combiner, table.weights(), outputs.back(),
-             lookup.ranks.defined() ? &rankings.emplace_back(lookup).distinct : nullptr);
+             lookup.ranks.defined() ? rankings.emplace_back(lookup, table).distinct() : nullptr);
   }
   jobs.launch();
   std::ranges::for_each(rankings, &Ranking::replace_entries);

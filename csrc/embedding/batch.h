@@ -43,13 +43,14 @@ struct Lookup {
   std::string name;
   size_t table;
   Entries entries;
-  std::vector<int64_t> rows_shape;
+  at::DimVector rows_shape;
   /// Weights that need a gradient. The kernel then only gathers, and `finish` pools in plain ops.
   std::optional<Bags> differentiable;
   std::optional<Resolution> pending_hash;
   /// If defined, the lookup fills it in as `DistinctRows` says, and leaves only the distinct rows
   /// in `entries`. Backward then sums the gradients by row in place of copying them.
   at::Tensor ranks;
+  bool may_outgrow_ranks = false;
 
  private:
   void gather_sequences(int64_t length);

@@ -177,6 +177,7 @@ Features to_features(const IdLists& id_lists, const BagLists& bag_lists) {
 
 TensorDict to_dict(const NamedTensors& tensors) {
   TensorDict dict;
+  dict.reserve(tensors.size());
   for (const auto& [name, tensor] : tensors) {
     dict.insert(name, tensor);
   }
@@ -214,10 +215,7 @@ TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
            })
       .def("apply_gradients",
            [](const Self& self, const std::vector<double>& rates) {
-             const Strings names = self->module->table_names();
-             for (size_t i = 0; i < names.size(); ++i) {
-               self->module->set_learning_rate(names[i], rates.at(i));
-             }
+             self->module->set_learning_rates(rates);
              self->module->apply_gradients();
            })
       .def("refuse_batch", method(&EmbeddingImpl::refuse_batch))

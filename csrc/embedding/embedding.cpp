@@ -119,6 +119,14 @@ void EmbeddingImpl::set_learning_rate(const std::string& name, double rate) {
   engine_->table(name).set_learning_rate(rate);
 }
 
+void EmbeddingImpl::set_learning_rates(const std::vector<double>& rates) {
+  TORCH_CHECK(rates.size() == engine_->tables.size(), "Embedding: rates must have one number for ",
+              "each of the ", engine_->tables.size(), " tables, but has ", rates.size());
+  for (size_t i = 0; i < rates.size(); ++i) {
+    engine_->tables[i].set_learning_rate(rates[i]);
+  }
+}
+
 void EmbeddingImpl::scale_learning_rates(double factor) {
   for (Table& table : engine_->tables) {
     table.set_learning_rate(factor * optim::learning_rate_of(table.optimizer()));

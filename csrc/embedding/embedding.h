@@ -114,6 +114,8 @@ class EmbeddingImpl : public torch::nn::Module {
   /// The rate that the table's optimizer was configured with.
   double base_learning_rate(const std::string& name) const;
   void set_learning_rate(const std::string& name, double rate);
+  /// One for each table, in the order of `table_names`.
+  void set_learning_rates(const std::vector<double>& rates);
   /// Sets every table's rate to `factor` times its base rate, for schedules.
   void scale_learning_rates(double factor);
 

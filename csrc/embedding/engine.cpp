@@ -203,6 +203,7 @@ void EmbeddingEngine::record(const Batch& batch, variable_list& activations) {
   TORCH_CHECK(!inside_torch_func(), "Embedding cannot train under a torch.func transform; look ",
               "up outside of it, or in eval mode");
   Batch trained{.background = batch.background};
+  trained.lookups.reserve(activations.size());
   variable_list outputs;
   std::vector<size_t> positions;
   for (size_t i = 0; i < activations.size(); ++i) {

@@ -48,7 +48,9 @@ at::Tensor as_rows(const at::Tensor& gradient, int64_t count, int64_t dim) {
              : at::empty({count, dim}, rows.options()).copy_(rows);
 }
 
-bool is_merged(const Pieces& pieces) { return pieces.size() == 1 && pieces[0].is_merged; }
+bool is_merged(const Pieces& pieces) {
+  return pieces.size() == 1 && pieces[0].entries.are_distinct;
+}
 
 /// One entry for each distinct id. Unless `is_exact`, a GPU pads with zeros and does not wait.
 Piece merged(const Table& table, Pieces pieces, const Groups* groups, bool is_exact) {
@@ -158,7 +160,10 @@ void Gradients::collect(const at::Tensor& variable, const Batch& batch,
   if (!variable.grad().defined()) {
     variable.mutable_grad() = at::empty_like(variable);
   }
-  variable.grad().fill_(kProbe).masked_fill_(overflow, INFINITY);
+  variable.grad().fill_(kProbe);
+  if (!overflow.is_cpu() || *overflow.const_data_ptr<bool>()) {
+    variable.grad().masked_fill_(overflow, INFINITY);
+  }
   variable_version_ = variable._version();
 
   background_ = ++passes_ == 1 ? batch.background : nullptr;
@@ -190,6 +195,8 @@ at::Tensor Gradients::copy_pieces(const at::Tensor& variable, const Batch& batch
   std::unordered_map<at::Device, std::vector<CollectJob>> jobs;
   std::vector<at::Tensor> strided;
   std::vector<std::pair<size_t, Piece>> pieces;
+  strided.reserve(upstream.size());
+  pieces.reserve(upstream.size());
   for (size_t i = 0; i < upstream.size(); ++i) {
     if (!upstream[i].defined()) {
       continue;
@@ -208,7 +215,7 @@ at::Tensor Gradients::copy_pieces(const at::Tensor& variable, const Batch& batch
     jobs[table.device()].push_back(
         {bags, table.config().combiner, dtype_of(values), input_of(rows), rows.stride(0), dim,
          output_of(values), static_cast<const int32_t*>(input_of(lookup.ranks)), values.size(0)});
-    pieces.emplace_back(lookup.table, Piece{lookup.entries, values, is_ranked});
+    pieces.emplace_back(lookup.table, Piece{lookup.entries, values});
   }
   at::Tensor overflow = at::zeros({}, variable.options().dtype(at::kBool));
   for (const auto& [device, on_device] : jobs) {

@@ -14,8 +14,7 @@ namespace sparseloom {
 /// One feature of one backward pass.
 struct Piece {
   Entries entries;
-  at::Tensor values;       // [bags, dim]
-  bool is_merged = false;  // whether each bag is one entry, with a row of its own
+  at::Tensor values;  // [bags, dim]
 };
 using Pieces = std::vector<Piece>;
 

@@ -94,9 +94,13 @@ struct BagsView {
 
 /// The rows of a feature without offsets, each once. Only the CPU's kernels take this.
 struct DistinctRows {
-  int64_t count;
-  int64_t* rows;   // [count], ascending
-  int32_t* ranks;  // [entries], the position of each one's row among them, or kNoRow
+  int64_t limit;   // which every row is below
+  int32_t* ranks;  // [entries], the position of each one's row in `rows`, or kNoRow
+  int64_t* rows;   // [count]: those that are known, ascending, then one for each unknown entry
+  const int64_t* entry_ids;  // [entries] of a dynamic table, else null
+  int64_t* ids;              // [count], likewise
+  int64_t count = 0;
+  int64_t known = 0;
 };
 
 struct LookupJob {

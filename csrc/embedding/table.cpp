@@ -216,6 +216,7 @@ void Table::find_rows(Entries& entries) const {
     map_->find(host_entries(entries, host_rows));
     entries.rows = host_rows.to(device());
     entries.map_version = map_version_;
+    entries.are_distinct = false;  // Some may have lost their rows.
   }
 }
 
@@ -227,7 +228,9 @@ void Table::admit(std::span<Entries* const> features) {
     find_rows(*entries);
     const IdMap::Entries& host =
         on_host.emplace_back(host_entries(*entries, host_rows.emplace_back(entries->rows.cpu())));
-    most_rows += std::count(host.rows, host.rows + host.ids.size(), kUnknownRow);
+    if (!entries->are_distinct) {
+      most_rows += std::count(host.rows, host.rows + host.ids.size(), kUnknownRow);
+    }
   }
   if (most_rows == rows() && !capacity()) {
     return;  // No id is new, and nothing depends on when a row was last used.

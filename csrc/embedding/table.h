@@ -10,9 +10,10 @@ namespace sparseloom {
 
 /// The rows that one feature reads, in tensors of our own on the table's device.
 struct Entries {
-  at::Tensor rows;     // [entries], int64
-  at::Tensor offsets;  // [bags + 1], int64, or undefined if each bag is one entry
-  at::Tensor weights;  // [entries], of the table's math type, or undefined
+  at::Tensor rows;            // [entries], int64
+  at::Tensor offsets;         // [bags + 1], int64, or undefined if each bag is one entry
+  at::Tensor weights;         // [entries], of the table's math type, or undefined
+  bool are_distinct = false;  // whether each bag is one entry, with a row of its own
   // Only for a dynamic table, and in host memory:
   at::Tensor ids;            // [entries], int64
   at::Tensor sightings;      // [entries], how many occurrences each stands for; undefined for one

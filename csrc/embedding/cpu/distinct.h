@@ -12,17 +12,32 @@
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {
 
+/// Lists the id of each row, and returns their number. Unknown entries stay apart and in order,
+/// since each is a sighting.
+inline int64_t list_ids(const BagsView bags, DistinctRows distinct) {
+  for_each_value(distinct.ranks, 0, bags.entries, [&](int64_t entry, int32_t rank) {
+    if (rank == kNoRow && bags.rows[entry] == kUnknownRow) {
+      rank = distinct.ranks[entry] = static_cast<int32_t>(distinct.count++);
+      distinct.rows[rank] = kUnknownRow;
+    }
+    if (rank != kNoRow) {
+      distinct.ids[rank] = distinct.entry_ids[entry];
+    }
+  });
+  return distinct.count;
+}
+
 /// Fills in `distinct`. This leaves the memory bus idle, so for each entry it also requests
 /// `step` more bytes from `wanted` on.
-C10_NOINLINE inline void find_distinct(const BagsView bags, int64_t table_rows,
-                                       DistinctRows& distinct, const char* wanted, int64_t step) {
+C10_NOINLINE inline void find_distinct(const BagsView bags, DistinctRows& distinct,
+                                       const char* wanted, int64_t step) {
   constexpr uint64_t kRowsPerWord = 64;
-  // The first word is for kNoRow.
+  // The first word is for kNoRow and kUnknownRow.
   const auto word_of = [](uint64_t row) { return (row + kRowsPerWord) / kRowsPerWord; };
   const auto bit_of = [](uint64_t row) { return uint64_t{1} << row % kRowsPerWord; };
   const auto request = [&] { prefetch<Into::L2>(std::exchange(wanted, wanted + step / 2)); };
 
-  std::vector<uint64_t> words(word_of(table_rows) + 1);
+  std::vector<uint64_t> words(word_of(distinct.limit) + 1);
   for_each_value(bags.rows, 0, bags.entries, [&](int64_t /*entry*/, int64_t row) {
     request();
     words[word_of(row)] |= bit_of(row);
@@ -35,7 +50,7 @@ C10_NOINLINE inline void find_distinct(const BagsView bags, int64_t table_rows,
   for (size_t word = 1; word < words.size(); ++word) {
     rows_before[word] = std::exchange(count, count + std::popcount(words[word]));
   }
-  distinct.count = count;
+  distinct.count = distinct.known = count;
 
   for_each_value(bags.rows, 0, bags.entries, [&, out = distinct](int64_t entry, int64_t row) {
     request();
@@ -45,6 +60,9 @@ C10_NOINLINE inline void find_distinct(const BagsView bags, int64_t table_rows,
       out.rows[rank] = row;
     }
   });
+  if (distinct.ids != nullptr) {
+    distinct.count = list_ids(bags, distinct);
+  }
 }
 
 }  // namespace CPU_CAPABILITY

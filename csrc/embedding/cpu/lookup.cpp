@@ -84,9 +84,9 @@ template <typename T, typename Width>
 C10_NOINLINE void gather_distinct(const LookupJob job, Width dim) {
   const auto* table = static_cast<const T*>(job.table);
   auto* out = static_cast<Math<T>*>(job.out);
-  find_distinct(job.bags, job.table_rows, *job.distinct, static_cast<const char*>(job.out),
+  find_distinct(job.bags, *job.distinct, static_cast<const char*>(job.out),
                 std::min<int64_t>(dim * sizeof(Math<T>), 2 * kCacheLine));
-  for (const int64_t row : std::span(job.distinct->rows, job.distinct->count)) {
+  for (const int64_t row : std::span(job.distinct->rows, job.distinct->known)) {
     prefetch_row<Into::L2>(table + row * dim, dim);
   }
   for (const int64_t row : std::span(job.bags.rows, job.bags.entries)) {

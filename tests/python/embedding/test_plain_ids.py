@@ -14,6 +14,7 @@ from embedding_support import (
     bags_of_one,
     module_of,
     one_table,
+    random_ids,
     snapshot,
     train_step,
 )
@@ -126,3 +127,37 @@ def test_the_gradient_of_padding_is_never_read(device):
     before = emb.table("t").clone()
     train_step(emb, [0, 0], torch.nan)
     assert torch.equal(emb.table("t"), before)
+
+
+@pytest.mark.parametrize("capacity", [None, 25])
+@pytest.mark.parametrize("admit_after", [1, 3])
+def test_a_dynamic_table_admits_and_evicts_as_it_does_for_bags(admit_after, capacity, device):
+    def trained(form):
+        torch.manual_seed(0)
+        options = {"admit_after": admit_after, "capacity": capacity, "padding_id": 0}
+        table = sl.TableConfig(4, 5, name="t", dynamic=True, **options)
+        emb = module_of(table, sl.optim.Adagrad(1), device)
+        for step in range(30):
+            # Some batches have only known ids, and some are too short to be ranked.
+            count = [40, 1, 12][step % 3]
+            ids = random_ids(5 if step % 4 == 3 else 2000, count, device) * 2**40
+            found = emb({"x": form(ids)})["x"]
+            ids.zero_()
+            found.backward(integers(count, 5, device=device))
+            emb.apply_gradients()
+        return emb
+
+    assert_same_bits(trained(torch.flatten), trained(bags_of_one).state_dict())
+
+
+def test_a_row_that_is_evicted_before_its_update_keeps_to_its_new_id(device):
+    zeros = sl.Initializer("constant")
+    options = {"dynamic": True, "capacity": 2, "admit_after": 2, "initializer": zeros}
+    emb = module_of(sl.TableConfig(2, 1, name="t", **options), sl.optim.SGD(1), device)
+    train_step(emb, [10, 10, 11, 11])
+    outdated = emb({"x": torch.tensor([10, 11])})["x"]
+    train_step(emb, [20, 20, 21, 21])
+    outdated.sum().backward()
+    emb.apply_gradients()
+    assert sorted(emb.table_ids("t").tolist()) == [20, 21]
+    assert emb.table("t").tolist() == [[-2], [-2]]
