@@ -70,6 +70,7 @@ class Ranking {
  public:
   Ranking(Lookup& lookup, const Table& table)
       : lookup_(&lookup),
+        counts_sightings_(table.config().dynamic && table.config().dynamic->admit_after > 1),
         rows_(empty_output(lookup.ranks.sizes(), at::kLong)),
         ids_(table.config().dynamic ? empty_output(rows_.sizes(), at::kLong) : at::Tensor()),
         distinct_{table.rows(), lookup.ranks.mutable_data_ptr<int32_t>(),
@@ -89,10 +90,25 @@ class Ranking {
     entries.rows = std::move(rows_);
     entries.ids = std::move(ids_);
     entries.are_distinct = distinct_.known == distinct_.count;
+    if (counts_sightings_) {
+      entries.sightings = occurrences();
+    }
   }
 
  private:
+  at::Tensor occurrences() const {
+    at::Tensor result = at::zeros({distinct_.count}, at::kLong);
+    auto* counts = result.mutable_data_ptr<int64_t>();
+    for (const int32_t rank : std::span(distinct_.ranks, lookup_->ranks.numel())) {
+      if (rank != kNoRow) {
+        ++counts[rank];
+      }
+    }
+    return result;
+  }
+
   Lookup* lookup_;
+  bool counts_sightings_;  // since an id may lose its row before the update
   at::Tensor rows_;
   at::Tensor ids_;
   DistinctRows distinct_;

@@ -197,6 +197,8 @@ at::Tensor Gradients::copy_pieces(const at::Tensor& variable, const Batch& batch
   std::vector<std::pair<size_t, Piece>> pieces;
   strided.reserve(upstream.size());
   pieces.reserve(upstream.size());
+  // The nth pass gets 1 / (n (n + 1)) of the range, so no sum over any number of passes overflows.
+  const double room_of_pass = 1 / ((passes_ + 1.0) * (passes_ + 2.0));
   for (size_t i = 0; i < upstream.size(); ++i) {
     if (!upstream[i].defined()) {
       continue;
@@ -212,8 +214,10 @@ at::Tensor Gradients::copy_pieces(const at::Tensor& variable, const Batch& batch
         can_keep ? rows : empty_output({lookup.entries.bags(), dim}, table.math_options());
     const BagsView bags =
         is_ranked ? BagsView{.count = count, .entries = count} : lookup.entries.view();
+    const int64_t most_terms = lookup.entries.are_distinct ? 1 : lookup.entries.rows.numel() + 1;
+    const double room = room_of_pass / static_cast<double>(std::ssize(upstream) * most_terms);
     jobs[table.device()].push_back(
-        {bags, table.config().combiner, dtype_of(values), input_of(rows), rows.stride(0), dim,
+        {bags, table.config().combiner, dtype_of(values), input_of(rows), rows.stride(0), dim, room,
          output_of(values), static_cast<const int32_t*>(input_of(lookup.ranks)), values.size(0)});
     pieces.emplace_back(lookup.table, Piece{lookup.entries, values});
   }

@@ -160,6 +160,8 @@ std::vector<int64_t> IdMap::admit(std::span<const Entries> features, int64_t ste
       rows_.set(id, row);
       sightings_.erase(id);
       admitted.push_back(row);
+    } else if (admit_after_ > 1) {
+      sightings_.set(id, admit_after_ - 1);  // It waits for a row until it is seen again.
     }
   }
   for (const auto& [entries, i] : unknown) {

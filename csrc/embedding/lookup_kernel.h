@@ -127,17 +127,17 @@ struct CollectJob {
   const void* upstream;  // [bags, dim], with rows `stride` apart
   int64_t stride;
   int64_t dim;
-  void* out;  // [bags, dim]; on the CPU, may be `upstream`
+  double room;  // the share of the largest number that one weighted row of `out` may reach
+  void* out;    // [bags, dim]; on the CPU, may be `upstream`
   // Only on the CPU: with the ranks of `DistinctRows`, `out` gets a sum for each of those rows.
   const int32_t* ranks = nullptr;
   int64_t distinct_rows = 0;
 
   bool is_ranked() const { return ranks != nullptr; }
 
-  /// Up to this, a weighted gradient cannot overflow when the feature's entries are summed.
   template <typename M>
   SPARSELOOM_HOST_DEVICE M limit() const {
-    return std::numeric_limits<M>::max() / static_cast<M>(bags.entries + 1);
+    return std::numeric_limits<M>::max() * static_cast<M>(room);
   }
 };
 

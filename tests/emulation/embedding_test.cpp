@@ -112,7 +112,7 @@ TEST(Embedding, CollectFlagsOnlyGradientsThatReachARow) {
         Array actual(dtype, 3 * dim);
         Array expected(dtype, 3 * dim);
         const auto overflows = [&] {
-          CollectJob job{feature.view(), combiner, dtype, upstream.data(), dim + 2, dim};
+          CollectJob job{feature.view(), combiner, dtype, upstream.data(), dim + 2, dim, 0.125};
           bool flags[2] = {};
           job.out = expected.data();
           reference(CollectArgs{{&job, 1}, &flags[0]});

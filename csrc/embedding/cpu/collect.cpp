@@ -102,7 +102,7 @@ template <typename M>
 bool collect_sums(const CollectJob& job) {
   with_width<M>(job.dim, [&](auto dim) { sum_by_rank<M>(job, dim); });
   const std::span sums(static_cast<M*>(job.out), job.distinct_rows * job.dim);
-  const bool overflow = !are_within(sums.data(), std::ssize(sums), std::numeric_limits<M>::max());
+  const bool overflow = !are_within(sums.data(), std::ssize(sums), job.limit<M>());
   if (overflow) {
     std::ranges::fill(sums, 0);
   }

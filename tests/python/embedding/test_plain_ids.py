@@ -161,3 +161,49 @@ def test_a_row_that_is_evicted_before_its_update_keeps_to_its_new_id(device):
     emb.apply_gradients()
     assert sorted(emb.table_ids("t").tolist()) == [20, 21]
     assert emb.table("t").tolist() == [[-2], [-2]]
+
+
+@pytest.mark.parametrize("form", [torch.flatten, bags_of_one])
+def test_an_evicted_id_keeps_the_sightings_of_its_lookup(form, device):
+    table = sl.TableConfig(1, 1, name="t", dynamic=True, capacity=1, admit_after=2)
+    emb = module_of(table, sl.optim.SGD(1), device)
+    train_step(emb, [10, 10])
+    outdated = emb({"x": form(torch.tensor([10, 10]))})["x"]
+    train_step(emb, [20, 20])
+    outdated.sum().backward()
+    emb.apply_gradients()
+    assert emb.table_ids("t").tolist() == [10]
+
+
+@pytest.mark.parametrize("passes", [15, 16])
+def test_an_id_that_waits_for_a_row_keeps_its_sightings(passes, device):
+    table = sl.TableConfig(1, 1, name="t", dynamic=True, capacity=1, admit_after=3)
+    emb = module_of(table, sl.optim.SGD(1), device)
+    train_step(emb, [1, 1, 1])
+    for _ in range(passes):
+        emb({"x": torch.tensor([1, 2])})["x"].sum().backward()
+    emb.apply_gradients()
+    train_step(emb, [2])
+    assert emb.table_ids("t").tolist() == [2]
+
+
+@pytest.mark.parametrize("form", [torch.flatten, bags_of_one])
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("features", "passes", "repeats"), [(1, 1, 4), (1, 2, 1), (1, 16, 1), (1, 40, 2), (8, 1, 1)]
+)
+def test_finite_terms_whose_sum_overflows_refuse_the_step(
+    features, passes, repeats, dynamic, form, device
+):
+    table = sl.TableConfig(2, 1, name="t", dynamic=dynamic)
+    names = [f"f{i}" for i in range(features)]
+    emb = sl.Embedding({name: sl.FeatureConfig(table) for name in names}, sl.optim.SGD(1))
+    before = snapshot(emb.to(device))
+    term = 1.01 * torch.finfo(torch.float32).max / (features * passes * repeats)
+    for _ in range(passes):
+        found = list(emb(dict.fromkeys(names, form(torch.ones(repeats).long()))).values())
+        torch.autograd.backward(found, [torch.full_like(each, term) for each in found])
+    assert emb.variable.grad.isinf()  # This is what GradScaler sees.
+    with pytest.raises(RuntimeError, match="finite"):
+        emb.apply_gradients()
+    assert_same_bits(emb, before)
