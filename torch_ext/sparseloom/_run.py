@@ -95,6 +95,9 @@ def _as_table(data: Any) -> Any:
         data = {name: [row.get(name) for row in data] for name in names}
     elif hasattr(data, "reset_index"):  # A DataFrame, whose named index counts as columns.
         levels = [name for name in data.index.names if name is not None and name not in data]
+        if data.columns.has_duplicates:
+            name = data.columns[data.columns.duplicated()][0]
+            raise ValueError(f"data has several columns called {name!r}; rename one")
         data = dict(data.reset_index(levels).items())
     if isinstance(data, dict):
         data = {str(name): _as_column(values) for name, values in data.items()}
@@ -106,7 +109,7 @@ def _as_column(values: Any) -> Any:
 
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
-    if isinstance(values, torch.Tensor):
+    if isinstance(values, torch.Tensor) or getattr(values, "ndim", 1) > 1:
         values = values.tolist()
     try:
         return pa.array(values, from_pandas=True)
@@ -115,6 +118,8 @@ def _as_column(values: Any) -> Any:
 
 
 def _as_text(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # An array, a tensor, or one of their scalars.
+        value = value.tolist()
     if isinstance(value, list | tuple):
         return [_as_text(each) for each in value]
     return None if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)

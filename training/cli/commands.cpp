@@ -31,12 +31,16 @@ Request request_of(const Arguments& arguments) {
 }
 
 void run_init(const Arguments& arguments) {
-  std::cout << initial_config({.file = arguments.operand,
-                               .label = arguments.value("label"),
-                               .ignore = arguments.values("ignore"),
-                               .test = arguments.value("test"),
-                               .columns = arguments.values("columns"),
-                               .overrides = arguments.values("set")});
+  const std::string text = initial_config({.file = arguments.operand,
+                                           .label = arguments.value("label"),
+                                           .ignore = arguments.values("ignore"),
+                                           .test = arguments.value("test"),
+                                           .columns = arguments.values("columns"),
+                                           .overrides = arguments.values("set")});
+  if (!arguments.values("set").empty()) {
+    check_keys(parse_json(text, "--set"));
+  }
+  std::cout << text;
 }
 
 void run_check(const Arguments& arguments) {

@@ -2,7 +2,6 @@
 // and a pass over that file applies it.
 #include "training/data/cache.h"
 
-#include "training/data/files/partitions.h"
 #include "training/data/files/paths.h"
 #include "training/data/graph.h"
 #include "training/data/learner.h"
@@ -214,17 +213,10 @@ Cache build_cache(DataSpec spec, const fs::path& folder) {
 
 Cache open_cache(DataSpec spec, const CacheOptions& options) {
   const auto& [folder, fingerprint, role] = options;
-  std::string key = concat(static_cast<int>(spec.label.task), spec.settings);
+  constexpr int kRevision = 1;  // of the rules that turn text into ids and numbers
+  std::string key = concat(kRevision, " ", static_cast<int>(spec.label.task), spec.settings);
   for (const auto& [name, digest] : fingerprint) {
     key += concat(" ", name, "=", digest);
-  }
-  // A fingerprint covers only the files' contents.
-  for (const SplitSpec& split : spec.splits) {
-    for (const fs::path& file : input_files(split.files)) {
-      for (const auto& [column, value] : partitions_of(file)) {
-        key += concat(" ", column, "=", value);
-      }
-    }
   }
   const fs::path path = folder / "rows.cache";
   if (role == CacheRole::kReader) {

@@ -6,7 +6,7 @@
 
 namespace sparseloom::training {
 
-/// A digest of the contents of the files under each key that names some, as in
+/// A digest of the contents and partitions of the files under each key that names some, as in
 /// {"data.train": "9f2c..."}.
 using Fingerprint = std::map<std::string, std::string>;
 

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "training/data/batcher.h"
+#include "training/data/files/partitions.h"
 #include "training/data/graph.h"
 #include "training/data/parser.h"
 
@@ -161,7 +162,8 @@ Dataset::Dataset(const Node& config, Task task, const std::optional<CacheOptions
     state_ = std::make_shared<State>(build_cache(std::move(spec), fs::temp_directory_path()));
     return;
   }
-  CacheOptions options = cache ? *cache : CacheOptions{.fingerprint = data_fingerprint(config)};
+  CacheOptions options =
+      cache ? *cache : CacheOptions{.fingerprint = data_fingerprint(config, task)};
   if (!spec.cache.empty()) {
     options.folder = spec.cache;
   }
@@ -204,11 +206,15 @@ Graph Dataset::graph() const {
                   /*with_labels=*/true);
 }
 
-Fingerprint data_fingerprint(const Node& config) {
+Fingerprint data_fingerprint(const Node& config, Task task) {
+  const DataSpec spec(config, task);
   Fingerprint digests;
   for (const auto& [key, paths] : data_paths(config)) {
     try {
       digests[key] = digest_files(paths);
+      if (key != config["data"]["graph"]["edges"].path()) {
+        digests[key] += digest_partitions(paths, spec.files, column_requests(spec, {}));
+      }
     } catch (const UserError& error) {
       throw UserError(key, ": ", error.what());
     }

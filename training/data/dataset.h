@@ -82,6 +82,6 @@ class Dataset {
 };
 
 /// Reads the files but does not parse them.
-Fingerprint data_fingerprint(const Node& config);
+Fingerprint data_fingerprint(const Node& config, Task task);
 
 }  // namespace sparseloom::training

@@ -18,11 +18,7 @@ void for_each_element(std::string_view cell, const FeatureSpec& feature,
   if (cell.ends_with(kListSeparator)) {
     for_each_part(cell.substr(0, cell.size() - 1), kListSeparator, visit);
   } else if (feature.brackets && is_bracketed(cell)) {
-    for_each_part(cell.substr(1, cell.size() - 2), feature.separator, [&](std::string_view part) {
-      const bool is_quoted =
-          part.size() > 1 && part.front() == part.back() && (part[0] == '\'' || part[0] == '"');
-      visit(is_quoted ? part.substr(1, part.size() - 2) : part);
-    });
+    for_each_bracketed(cell, feature.separator, visit);
   } else if (!missing.contains(cell)) {
     for_each_part(cell, feature.separator, visit);
   }

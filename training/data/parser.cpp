@@ -7,31 +7,27 @@
 #include "training/data/labels.h"
 
 namespace sparseloom::training {
+namespace {
 
-RowParser::RowParser(const Encoding& encoding, const std::vector<std::string>& paths,
-                     ParseOptions options)
-    : encoding_(encoding),
-      spec_(encoding.spec),
-      options_(std::move(options)),
-      name_(paths.front()),
-      requests_(requests()),
-      quantities_(spec_.spelling, encoding.conventions),
-      blocks_([reader = std::make_shared<TableReader>(paths, spec_.files, requests_)] {
-        return reader->next();
-      }) {}
-
-bool RowParser::reads_labels() const { return options_.labels && !spec_.label.column.empty(); }
-
-bool RowParser::reads_times() const {
-  return (options_.sightings != nullptr && spec_.split_by_time) ||
-         std::ranges::count(spec_.features, FeatureType::kHistory, &FeatureSpec::type) > 0;
+bool reads_times(const DataSpec& spec, const ParseOptions& options) {
+  return (options.sightings != nullptr && spec.split_by_time) ||
+         std::ranges::count(spec.features, FeatureType::kHistory, &FeatureSpec::type) > 0;
 }
 
-bool RowParser::reads_splits() const {
-  return !spec_.split_column.empty() && (options_.sightings != nullptr || spec_.graph);
+std::vector<std::string> as_text(const TextColumn& column) {
+  std::vector<std::string> texts(column.cells.begin(), column.cells.end());
+  for (std::string& text : texts) {
+    if (text.ends_with(kListSeparator)) {
+      text.pop_back();
+      std::ranges::replace(text, kListSeparator[0], '|');
+    }
+  }
+  return texts;
 }
 
-std::vector<ColumnRequest> RowParser::requests() const {
+}  // namespace
+
+std::vector<ColumnRequest> column_requests(const DataSpec& spec, const ParseOptions& options) {
   std::vector<ColumnRequest> list;
   const auto ask = [&](const std::string& name, const std::string& asked_by, bool needed = true) {
     if (const auto old = std::ranges::find(list, name, &ColumnRequest::name); old != list.end()) {
@@ -40,21 +36,21 @@ std::vector<ColumnRequest> RowParser::requests() const {
       list.push_back({name, asked_by, !needed});
     }
   };
-  const bool learning = options_.sightings != nullptr;
-  for (const FeatureSpec& feature : spec_.features) {
-    const bool needed = std::ranges::count(options_.optional_features, feature.info.name) == 0;
+  const bool learning = options.sightings != nullptr;
+  for (const FeatureSpec& feature : spec.features) {
+    const bool needed = std::ranges::count(options.optional_features, feature.info.name) == 0;
     for (const std::string& column : feature.columns) {
       ask(column, feature.path, needed && (learning || feature.type != FeatureType::kHistory));
     }
     ask(feature.weights_column, feature.path + ".weights", needed);
     ask(feature.user_column, feature.path + ".user");
   }
-  ask(spec_.label.column, "data.label", options_.labels);
-  ask(spec_.weight_column, "data.weight", options_.labels);
-  ask(spec_.split_column, "data.split", learning);
-  ask(spec_.time_column, "data.time", reads_times());
-  ask(spec_.graph ? spec_.graph->node : "", "data.graph.node");
-  for (const std::string& column : options_.copy_columns) {
+  ask(spec.label.column, "data.label", options.labels);
+  ask(spec.weight_column, "data.weight", options.labels);
+  ask(spec.split_column, "data.split", learning);
+  ask(spec.time_column, "data.time", reads_times(spec, options));
+  ask(spec.graph ? spec.graph->node : "", "data.graph.node");
+  for (const std::string& column : options.copy_columns) {
     if (column.empty()) {
       throw UserError("the name of a column to copy is empty");
     }
@@ -63,12 +59,36 @@ std::vector<ColumnRequest> RowParser::requests() const {
   return list;
 }
 
+RowParser::RowParser(const Encoding& encoding, const std::vector<std::string>& paths,
+                     ParseOptions options)
+    : encoding_(encoding),
+      spec_(encoding.spec),
+      options_(std::move(options)),
+      name_(paths.front()),
+      requests_(column_requests(spec_, options_)),
+      quantities_(spec_.spelling, encoding.conventions),
+      blocks_([reader = std::make_shared<TableReader>(paths, spec_.files, requests_)] {
+        return reader->next();
+      }) {}
+
+bool RowParser::reads_labels() const { return options_.labels && !spec_.label.column.empty(); }
+
+bool RowParser::reads_splits() const {
+  return !spec_.split_column.empty() && (options_.sightings != nullptr || spec_.graph);
+}
+
 size_t RowParser::position(const std::string& column) const {
   return std::ranges::find(requests_, column, &ColumnRequest::name) - requests_.begin();
 }
 
 std::optional<Rows> RowParser::next() {
   while (std::optional<Block> block = blocks_.next()) {
+    std::vector<std::vector<std::string>> copied;
+    copied.reserve(options_.copy_columns.size());
+    for (const std::string& name : options_.copy_columns) {
+      copied.push_back(as_text(block->columns[position(name)]));
+    }
+    spec_.spelling.clear_missing_in(*block);
     if (reads_labels() && !spec_.graph) {
       skip_unlabeled(*block);
     }
@@ -81,6 +101,7 @@ std::optional<Rows> RowParser::next() {
       }
     }
     Rows rows{.size = std::ssize(block->lines), .lines = block->lines, .source = block->source};
+    rows.copied = std::move(copied);
     for (const FeatureSpec& feature : spec_.features) {
       rows.features.push_back(parse_feature(*block, feature));
     }
@@ -90,7 +111,7 @@ std::optional<Rows> RowParser::next() {
     if (options_.labels && !spec_.weight_column.empty()) {
       rows.weights = parse_weights(*block);
     }
-    if (reads_times()) {
+    if (reads_times(spec_, options_)) {
       rows.times = parse_present(*block, spec_.time_column, Quantity::kTime);
     }
     rows.splits = parse_splits(*block);
@@ -107,15 +128,6 @@ std::optional<Rows> RowParser::next() {
     }
     if (spec_.graph) {
       parse_nodes(*block);
-    }
-    for (const std::string& name : options_.copy_columns) {
-      const TextColumn& column = block->columns[position(name)];
-      for (std::string& text : rows.copied.emplace_back(column.cells.begin(), column.cells.end())) {
-        if (text.ends_with(kListSeparator)) {
-          text.pop_back();
-          std::ranges::replace(text, kListSeparator[0], '|');
-        }
-      }
     }
     return rows;
   }

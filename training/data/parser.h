@@ -14,11 +14,14 @@ struct Sightings {
 
 struct ParseOptions {
   bool labels = true;
-  std::vector<std::string> copy_columns;
+  std::vector<std::string> copy_columns;  ///< only without labels, since those may skip rows
   /// While learning, ids and classes get their numbers from here, and not from the encoding.
   Sightings* sightings = nullptr;
   std::vector<std::string> optional_features;
 };
+
+/// Every column that the config names. Those that these options can do without are optional.
+std::vector<ColumnRequest> column_requests(const DataSpec& spec, const ParseOptions& options);
 
 /// Files are read and split into cells on another thread. The rows still need Encoding::encode.
 class RowParser {
@@ -36,9 +39,7 @@ class RowParser {
   using Ids = std::vector<std::string_view>;
   using IdSpan = std::span<const std::string_view>;
 
-  std::vector<ColumnRequest> requests() const;
   bool reads_labels() const;
-  bool reads_times() const;
   bool reads_splits() const;
   size_t position(const std::string& column) const;
 

@@ -252,6 +252,9 @@ Spelling parse_spelling(const Node& data) {
   if (data["missing"]) {
     spelling.missing = MissingValues(data["missing"].texts());
   }
+  for (const Node& column : data["missing_in"].members()) {
+    spelling.missing_in[column.key()] = column.texts();
+  }
   if (data["decimal"]) {
     spelling.decimal_comma = data["decimal"].choice({".", ","}) == ",";
   }
@@ -263,10 +266,10 @@ Spelling parse_spelling(const Node& data) {
 
 DataSpec::DataSpec(const Node& config, Task task) {
   const Node data = config["data"].required().allow_keys(
-      {"train",      "valid",   "test",      "label",     "split",    "split_by_time",
-       "seed",       "time",    "weight",    "threshold", "positive", "skip_unlabeled",
-       "graph",      "columns", "separator", "encoding",  "quoted",   "decimal",
-       "date_order", "missing", "cache"});
+      {"train",      "valid",   "test",       "label",     "split",    "split_by_time",
+       "seed",       "time",    "weight",     "threshold", "positive", "skip_unlabeled",
+       "graph",      "columns", "separator",  "encoding",  "quoted",   "decimal",
+       "date_order", "missing", "missing_in", "cache"});
   splits = {SplitSpec{some_texts(data["train"])}, parse_split(data["valid"]),
             parse_split(data["test"])};
   split_column = filled_text_or(data["split"]);

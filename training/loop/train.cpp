@@ -9,6 +9,7 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "training/data/spec.h"
 #include "training/loop/loop.h"
 #include "training/loop/predictor.h"
 #include "training/loop/spin_governor.h"
@@ -102,7 +103,7 @@ std::string train(const Node& config, const RunFolder& folder, Start start, cons
 
   std::optional<RunClaim> claim;
   if (ranks.is_leader()) {
-    claim.emplace(folder, start, config);
+    claim.emplace(folder, start, config, data_fingerprint(config, task_of(config)));
   }
   std::string finished =
       ranks.from_leader(claim && claim->is_finished() ? read_file(folder.metrics()) : "");
@@ -131,6 +132,12 @@ std::string train(const Node& config, const RunFolder& folder, Start start, cons
   }
   return finish_run(config, folder, splits, history,
                     Predictor(config, dataset.encoder(), folder, device, ranks), ranks);
+}
+
+void check_keys(const Node& config) {
+  const Settings settings(config);
+  const DataSpec spec(config, task_of(config));
+  read_optimizer(config["optimizer"]);
 }
 
 std::string check_config(const Node& config) {

@@ -12,4 +12,7 @@ std::string train(const Node& config, const RunFolder& folder, Start start, cons
 /// Checks the config against its data, and returns a description of the model.
 std::string check_config(const Node& config);
 
+/// The part of that check which needs no data.
+void check_keys(const Node& config);
+
 }  // namespace sparseloom::training

@@ -74,10 +74,8 @@ Node RunFolder::read_manifest() const {
   return stored;
 }
 
-RunClaim::RunClaim(RunFolder folder, Start start, Node config)
-    : folder_(std::move(folder)),
-      config_(std::move(config)),
-      fingerprint_(data_fingerprint(config_)) {
+RunClaim::RunClaim(RunFolder folder, Start start, Node config, Fingerprint fingerprint)
+    : folder_(std::move(folder)), config_(std::move(config)), fingerprint_(std::move(fingerprint)) {
   const std::string name = folder_.path.string();
   if (name.empty() || (fs::exists(folder_.path) && !fs::is_directory(folder_.path))) {
     throw UserError("--out: ", quote(name), " is not a folder");

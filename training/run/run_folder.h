@@ -45,7 +45,7 @@ class RunClaim {
  public:
   /// Refuses a start that would lose work unasked, or resume with another config or other data.
   /// Changes no run.
-  RunClaim(RunFolder folder, Start start, Node config);
+  RunClaim(RunFolder folder, Start start, Node config, Fingerprint fingerprint);
   RunClaim(const RunClaim&) = delete;
   RunClaim& operator=(const RunClaim&) = delete;
   ~RunClaim();

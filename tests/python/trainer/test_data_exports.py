@@ -57,6 +57,16 @@ def test_renaming_a_partition_rebuilds_the_cache(work):
     assert work.values(ID, train="parts", cache="cache") == ["b", "b"]
 
 
+@pytest.mark.parametrize(("folder", "status"), [("x", 2), ("z", 0), ("unread", 0)])
+def test_resuming_minds_only_the_partitions_that_are_read(work, folder, status):
+    part = work.write(f"parts/{folder}=a/0.csv", "z,y\n1,0\n2,1\n")
+    config = work.configure({"x" if folder == "x" else "z": ID}, train="parts")
+    work.run("train", config, "--out", "run")
+    part.parent.rename(f"parts/{folder}=b")
+    work.run("train", config, "--out", "run", "--resume", status=status)
+    assert ("the data in data.train has changed" in work.stderr) == (status == 2)
+
+
 def test_the_members_of_structs_are_columns(work):
     users = [{"id": 7, "seen": {"items": [1, 2]}}, None, {"id": 8, "seen": None}]
     pq.write_table(pa.table({"y": [0, 1, 0], "user": users}), "data.csv")
@@ -73,7 +83,7 @@ def test_a_column_that_cannot_be_text_is_named_with_a_way_out(work):
 
 def test_a_key_that_comes_too_late_gets_a_note(work):
     lines = [json.dumps({"x": "ab"[i % 2] * 200, "y": i % 2}) for i in range(12_000)]
-    work.write("data.jsonl", "\n".join([*lines, '{"x": "a", "late": 1, "y": 0}']))
+    work.write("data.jsonl", "\n".join([*lines, '{"x": "a", "none": null, "late": 1, "y": 0}']))
     work.run("init", "data.jsonl", "--label", "y")
     assert 'line 12001: the key "late" is not read' in work.stderr
 
@@ -88,3 +98,14 @@ def test_load_takes_untidy_columns(work):
     for data in [frame, frame.set_index("x"), frame.to_dict("records"), frame.to_dict("list")]:
         assert torch.equal(run.predict(data), expected)
     assert torch.equal(run.predict({"x": torch.tensor([1000, 7])}), expected[[0, 3]])
+    assert torch.equal(run.predict({"x": list(torch.tensor([1000, 7]))}), expected[[0, 3]])
+    with pytest.raises(ValueError, match="several columns called 'x'"):
+        run.predict(frame[["x", "x"]])
+
+
+@pytest.mark.parametrize("form", [np.array, torch.tensor, lambda bags: list(torch.tensor(bags))])
+def test_load_takes_bags_as_arrays(work, form):
+    work.write("data.csv", "x,y\n" + "1|2,0\n3|4,1\n" * 4)
+    work.run("train", work.configure({"x": ID | {"separator": "|"}}), "--out", "run")
+    run = sl.load("run")
+    assert torch.equal(run.predict({"x": form([[1, 2], [3, 4]])}), run.predict("data.csv")[:2])

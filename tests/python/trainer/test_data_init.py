@@ -136,6 +136,7 @@ def sales(size=600):
         ("price", "#DIV/0!", "number"),
         ("price", "inf", "number"),
         ("sold", "0000-00-00 00:00:00", "date"),
+        ("sold", "0", "date"),
     ],
 )
 def test_a_stray_value_is_named_and_read_as_missing(work, column, stray, kind):
@@ -160,13 +161,38 @@ def test_a_stray_label_does_not_change_the_task(work, labels, loss):
     assert init(work, frame, "--set", "data.missing=[]")["loss"] == "cross_entropy"
 
 
-def test_a_class_in_words_is_no_stray_value(work):
-    frame = sales().assign(y=["0", "1", "many"] * 200)
+@pytest.mark.parametrize("labels", [["0", "1", "many"], [*map(str, range(1, 31)), *["many"] * 20]])
+def test_a_class_in_words_is_no_stray_value(work, labels):
+    frame = sales().assign(y=labels * (600 // len(labels)))
     frame.loc[40, "price"] = "many"
-    config = init(work, frame)
-    assert config["loss"] == "cross_entropy"
-    assert "missing" not in config["data"]
-    assert 'left out "price": data.csv, line 42, column "price": "many" is not' in work.stderr
+    assert init(work, frame)["data"]["missing_in"] == {"price": ["many"]}
+
+
+def test_a_stray_value_keeps_its_meaning_in_other_columns(work):
+    frame = sales().assign(split=["train", "valid", "test"] * 200, plan=["free", ""] * 300)
+    frame.loc[[40, 41], "price"] = ["test", "free"]
+    config = init(work, frame, "--set=train.epochs=1")
+    assert config["data"]["split"] == "split"
+    assert "plan" in config["features"]
+    assert "test" in train(work, config)
+    work.run("predict", "run", "--data", "data.csv", "--output", "out.csv", "--copy", "price")
+    assert pd.read_csv("out.csv")["price"][40:42].tolist() == ["test", "free"]
+
+
+def test_the_advice_for_many_strays_can_be_followed(work):
+    frame, texts = sales(), [f"error {letter}" for letter in "abcdef"]
+    frame.loc[:6, "price"] = [*texts, "NA"]
+    assert "price" not in init(work, frame)["features"]
+    assert """--set 'data.missing_in={"COLUMN": [""" in work.stderr
+    config = init(work, frame, "--set", f"data.missing_in={json.dumps({'price': texts})}")
+    assert config["features"]["price"]["type"] == "number"
+
+
+@pytest.mark.parametrize("setting", ["trian.epochs=3", "data.encodng=x", "tables=5"])
+def test_set_is_checked(work, setting):
+    sales().to_csv("data.csv", index=False)
+    assert work.run("init", "data.csv", "--label", "y", "--set", setting, status=2) == ""
+    assert setting[:4] in work.stderr
 
 
 def test_a_row_of_totals_gets_a_warning(work):
@@ -185,11 +211,27 @@ def test_set_says_how_to_read_and_stays_in_the_config(work):
 
 
 @pytest.mark.parametrize("container", [list, np.array])
-def test_lists_that_pandas_wrote_are_bags(work, container):
-    bags = [["a", "b"], [], ["c"], ["b", "c", "a"]] * 5
+@pytest.mark.parametrize(
+    "bags",
+    [
+        [["a", "b"], [], ["c"], ["b", "c", "a"]],
+        [["New York", "Paris"], ["x,y"], ["it's", "a, b"], ["Paris", "x,y"]],
+        [["New York"], ["Paris"], [], ["San Jose"]],
+    ],
+)
+def test_lists_that_pandas_wrote_are_bags(work, container, bags):
+    bags = bags * 5
     frame = pd.DataFrame({"x": [container(bag) for bag in bags], "y": [0, 1] * 10})
     feature = init(work, frame)["features"]["x"]
     assert work.values(feature) == bags
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_vectors_are_no_bags(work, kind):
+    frame = sales().assign(x=np.random.default_rng(0).normal(size=(600, 4)).round(2).tolist())
+    getattr(frame, f"to_{kind}")("data", index=False)
+    assert "x" not in json.loads(work.run("init", "data", "--label", "y"))["features"]
+    assert 'left out "x": it holds lists of fractions' in work.stderr
 
 
 @pytest.mark.parametrize("name", ["views_per_item", "Views per Item", "viewsPerItem"])

@@ -31,6 +31,10 @@ def run_on_rank(group, folder, arguments):
     return main(arguments, group)
 
 
+def run_in_own_folder(group, folder, arguments):
+    return run_on_rank(group, folder / f"host{group.rank()}", arguments)
+
+
 def growth_on_rank(group, folder, arguments):
     """How far the command raises the resident memory, in bytes."""
 
@@ -109,6 +113,16 @@ def test_weights_clipping_and_other_losses(placed, compare, loss, label, units):
     placed.config["optimizer"] = {"type": "sgd", "learning_rate": 1}
     placed.config["train"].update(clip_norm=0.1, schedule="cosine", pipeline=False)
     compare()
+
+
+def test_only_the_leader_needs_the_data_files(placed, pool):
+    for rank in range(2):
+        Path(f"host{rank}").mkdir()
+    shutil.move("train.csv", "host0")
+    placed.config["data"]["train"] = "/proc/self/cwd/train.csv"  # Another file on each "host".
+    placed.save_config()
+    arguments = ["train", str(placed.folder / "config.json"), "--out", str(placed.folder / "run")]
+    assert pool.run(run_in_own_folder, 2, folder=placed.folder, arguments=arguments) == [0, 0]
 
 
 def test_layers_on_empty_shares_and_in_several_buckets(placed, compare):

@@ -191,7 +191,7 @@ class JsonLinesReader final : public FileReader {
     for (const Field& field : fields) {
       const auto found = positions_.find(field.name);
       if (found == positions_.end()) {
-        if (!std::exchange(has_noted_late_key_, true)) {
+        if (!field.text.empty() && !std::exchange(has_noted_late_key_, true)) {
           note(concat(text_.name(), ", line ", line, ": the key ", quote(field.name),
                       " is not read, nor any other that is absent from the file's first MiB"));
         }

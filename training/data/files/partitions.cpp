@@ -4,17 +4,29 @@
 
 #include <algorithm>
 
+#include "training/data/files/paths.h"
+#include "training/data/hash.h"
+
 namespace sparseloom::training {
 namespace {
 
 constexpr std::string_view kNullPartition = "__HIVE_DEFAULT_PARTITION__";
+
+struct Partition {
+  std::string column;
+  std::string value;
+};
+
+bool has_name(const std::vector<std::string>& names, const std::string& name) {
+  return std::ranges::count(names, loose_name(name), loose_name) > 0;
+}
 
 class PartReader final : public FileReader {
  public:
   PartReader(std::unique_ptr<FileReader> file, const std::vector<Partition>& partitions)
       : file_(std::move(file)), names_(file_->names()), own_(static_cast<int>(names_.size())) {
     for (auto each = partitions.rbegin(); each != partitions.rend(); ++each) {
-      if (std::ranges::count(names_, loose_name(each->column), loose_name) == 0) {
+      if (!has_name(names_, each->column)) {
         names_.push_back(each->column);
         values_->push_back(each->value);
       }
@@ -47,8 +59,7 @@ class PartReader final : public FileReader {
   std::shared_ptr<std::vector<std::string>> values_ = std::make_shared<std::vector<std::string>>();
 };
 
-}  // namespace
-
+/// From the outermost folder to the innermost.
 std::vector<Partition> partitions_of(const std::filesystem::path& file) {
   std::vector<Partition> partitions;
   for (const auto& folder : std::filesystem::absolute(file).lexically_normal().parent_path()) {
@@ -62,18 +73,42 @@ std::vector<Partition> partitions_of(const std::filesystem::path& file) {
   return partitions;
 }
 
-std::unique_ptr<FileReader> open_part(const std::filesystem::path& file, const FileOptions& options,
-                                      std::vector<ColumnRequest> requests) {
-  const std::vector<Partition> partitions = partitions_of(file);
-  for (const Partition& partition : partitions) {
+std::unique_ptr<FileReader> open_alone(const std::filesystem::path& file,
+                                       const FileOptions& options,
+                                       std::vector<ColumnRequest> requests) {
+  for (const Partition& partition : partitions_of(file)) {
     // The header need not have these, and so is not told by them.
     std::erase_if(requests, [&](const ColumnRequest& request) {
       return loose_name(request.name) == loose_name(partition.column);
     });
   }
-  std::unique_ptr<FileReader> reader = open_file(file, options, requests);
+  return open_file(file, options, requests);
+}
+
+}  // namespace
+
+std::unique_ptr<FileReader> open_part(const std::filesystem::path& file, const FileOptions& options,
+                                      const std::vector<ColumnRequest>& requests) {
+  const std::vector<Partition> partitions = partitions_of(file);
+  std::unique_ptr<FileReader> reader = open_alone(file, options, requests);
   return partitions.empty() ? std::move(reader)
                             : std::make_unique<PartReader>(std::move(reader), partitions);
+}
+
+std::string digest_partitions(const std::vector<std::string>& paths, const FileOptions& options,
+                              const std::vector<ColumnRequest>& requests) {
+  std::vector<std::string> wanted(requests.size());
+  std::ranges::transform(requests, wanted.begin(), &ColumnRequest::name);
+  std::string values;
+  for (const std::filesystem::path& file : input_files(paths)) {
+    for (const auto& [column, value] : partitions_of(file)) {
+      if (has_name(wanted, column) && !std::filesystem::is_empty(file) &&
+          !has_name(open_alone(file, options, requests)->names(), column)) {
+        values += concat(loose_name(column), "=", value, "/");
+      }
+    }
+  }
+  return values.empty() ? "" : concat("-", std::hex, hash_bytes(values));
 }
 
 }  // namespace sparseloom::training

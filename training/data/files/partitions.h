@@ -5,16 +5,12 @@
 
 namespace sparseloom::training {
 
-struct Partition {
-  std::string column;
-  std::string value;
-};
-
-/// From the outermost folder to the innermost.
-std::vector<Partition> partitions_of(const std::filesystem::path& file);
-
 /// `open_file`, with a further column for each partition that the file has none for.
 std::unique_ptr<FileReader> open_part(const std::filesystem::path& file, const FileOptions& options,
-                                      std::vector<ColumnRequest> requests);
+                                      const std::vector<ColumnRequest>& requests);
+
+/// A digest of the values that partitions give to these columns. Empty if they give none.
+std::string digest_partitions(const std::vector<std::string>& paths, const FileOptions& options,
+                              const std::vector<ColumnRequest>& requests);
 
 }  // namespace sparseloom::training

@@ -211,16 +211,16 @@ std::string initial_config(const InitOptions& options) {
     files.columns = split_lists(options.columns);
   }
   const std::vector<ColumnRequest> requests = choose_columns(options, files);
-  std::vector<std::string> missing = parse_spelling(given).missing.spellings();
-  Profile profile = profile_columns(options.file, files, MissingValues(missing), requests);
+  Spelling spelling = parse_spelling(given);
+  Profile profile = profile_columns(options.file, files, spelling, requests);
   if (profile.rows == 0) {
     throw UserError(options.file, ": has no rows");
   }
-  // A list that the user gave is taken as complete.
-  const std::vector<std::string> strays = given["missing"] ? Node::Names() : find_strays(profile);
+  // Lists that the user gave are taken as complete.
+  const Strays strays = given["missing"] || given["missing_in"] ? Strays() : find_strays(profile);
   if (!strays.empty()) {
-    missing.insert(missing.end(), strays.begin(), strays.end());
-    profile = profile_columns(options.file, files, MissingValues(missing), requests);
+    spelling.missing_in = strays;
+    profile = profile_columns(options.file, files, spelling, requests);
   }
   warn_of_lone_labels(profile.columns[0]);
   const LabelRole label = label_role(profile.columns[0]);
@@ -258,7 +258,7 @@ std::string initial_config(const InitOptions& options) {
                  {"tables", inputs.tables},
                  {"features", inputs.features}};
   if (!strays.empty()) {
-    config["data"]["missing"] = missing;
+    config["data"]["missing_in"] = strays;
   }
   // The first rows that are read may not show it, as in a log that is sorted by day.
   if (day_first.size() == 1) {

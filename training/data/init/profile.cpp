@@ -53,7 +53,7 @@ std::string ColumnProfile::describe(int32_t value) const {
 }
 
 Profile profile_columns(const std::string& path, const FileOptions& options,
-                        const MissingValues& missing, const std::vector<ColumnRequest>& requests) {
+                        const Spelling& spelling, const std::vector<ColumnRequest>& requests) {
   Profile profile;
   for (const ColumnRequest& request : requests) {
     profile.columns.push_back({request.name});
@@ -61,18 +61,19 @@ Profile profile_columns(const std::string& path, const FileOptions& options,
   TableReader reader({path}, options, requests);
   Prefetcher<Block> blocks([&] { return reader.next(); });
   Random random(0);
-  while (const std::optional<Block> block = blocks.next()) {
+  while (std::optional<Block> block = blocks.next()) {
     if (profile.rows >= kMaxRows) {
       note(concat("the config is based on the first ", profile.rows, " rows"));
       break;
     }
+    spelling.clear_missing_in(*block);
     std::vector<int64_t> slots(block->size());
     const int64_t first_row = profile.rows;
     for (int64_t& slot : slots) {
       slot = static_cast<int64_t>(random.below(++profile.rows));
     }
     for (size_t i = 0; i < requests.size(); ++i) {
-      observe(*block, block->columns[i], missing, slots, first_row, profile.columns[i]);
+      observe(*block, block->columns[i], spelling.missing, slots, first_row, profile.columns[i]);
     }
   }
   return profile;

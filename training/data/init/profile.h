@@ -2,7 +2,7 @@
 #pragma once
 
 #include "training/data/files/table.h"
-#include "training/data/values/cell.h"
+#include "training/data/values/quantities.h"
 #include "training/data/vocabulary.h"
 
 namespace sparseloom::training {
@@ -41,6 +41,6 @@ struct Profile {
 };
 
 Profile profile_columns(const std::string& path, const FileOptions& options,
-                        const MissingValues& missing, const std::vector<ColumnRequest>& requests);
+                        const Spelling& spelling, const std::vector<ColumnRequest>& requests);
 
 }  // namespace sparseloom::training

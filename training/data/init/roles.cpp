@@ -166,6 +166,34 @@ std::string bag_separator(const ColumnProfile& column) {
   return "";
 }
 
+/// Python puts commas between a list's elements, and NumPy spaces.
+ColumnRole bracketed_role(const ColumnProfile& column) {
+  const auto has_commas = [](std::string_view text) {
+    int64_t count = 0;
+    for_each_bracketed(text, ",", [&](std::string_view /*element*/) { ++count; });
+    return count > 1;
+  };
+  return {.kind = ColumnRole::kBag,
+          .separator = column.share(has_commas) > 0 ? "," : " ",
+          .brackets = true};
+}
+
+/// A list of fractions is a vector, whose elements would make useless ids.
+ColumnRole unless_vectors(const ColumnProfile& column, ColumnRole role) {
+  int64_t elements = 0;
+  int64_t fractions = 0;
+  const auto count = [&](std::string_view element) {
+    const double number = parse_number(element, false).value_or(0);
+    elements += element.empty() ? 0 : 1;
+    fractions += number != std::floor(number) ? 1 : 0;
+  };
+  for (int32_t i = 0; i < column.values.size(); ++i) {
+    role.brackets ? for_each_bracketed(column.values[i], role.separator, count)
+                  : for_each_part(column.values[i], kListSeparator, count);
+  }
+  return fractions > elements * 9 / 10 ? left_out("it holds lists of fractions, not of ids") : role;
+}
+
 /// A column that would be numbers, but for more texts than `find_strays` takes.
 ColumnRole mixed_role(const ColumnProfile& column, bool unique) {
   int32_t text = 0;
@@ -174,7 +202,8 @@ ColumnRole mixed_role(const ColumnProfile& column, bool unique) {
   }
   const std::string fault = column.describe(text) + " is not a number";
   const std::string advice =
-      "; if such texts mean no value, run init again with --set data.missing";
+      "; if such texts mean no value, run init again with "
+      R"(--set 'data.missing_in={"COLUMN": ["TEXT", "TEXT"]}')";
   if (unique) {
     return left_out(fault + advice);
   }
@@ -234,7 +263,7 @@ ColumnRole column_role(const ColumnProfile& column, const LabelRole& label, int6
     return left_out(column.missing == rows ? "it is empty" : "it is constant");
   }
   if (column.is_list) {
-    return {ColumnRole::kBag};
+    return unless_vectors(column, {ColumnRole::kBag});
   }
   const auto names_split = [](auto text) {
     return parse_split(text).value_or(kNoSplit) != kNoSplit;
@@ -257,8 +286,7 @@ ColumnRole column_role(const ColumnProfile& column, const LabelRole& label, int6
     return mixed_role(column, unique);
   }
   if (column.share(is_bracketed) == 1) {
-    const bool has_commas = column.share([](auto text) { return text.find(',') != text.npos; }) > 0;
-    return {.kind = ColumnRole::kBag, .separator = has_commas ? "," : " ", .brackets = true};
+    return unless_vectors(column, bracketed_role(column));
   }
   if (std::string separator = bag_separator(column); !separator.empty()) {
     return {.kind = ColumnRole::kBag, .separator = std::move(separator)};

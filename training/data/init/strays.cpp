@@ -13,18 +13,23 @@ constexpr size_t kMostStrays = 5;
 constexpr int64_t kRowsPerStray = 100;
 constexpr int32_t kMostClasses = 20;
 
-/// The values that are no `quantity`, if the column is plainly made of those.
-std::vector<int32_t> strays_among(const ColumnProfile& column, Quantity quantity, bool is_label) {
+bool is_number(std::string_view text) { return could_be(Quantity::kNumber, text); }
+bool is_date(std::string_view text) { return !is_number(text) && could_be(Quantity::kDate, text); }
+
+/// The values that do not fit, if the column is plainly made of those that do.
+std::vector<int32_t> strays_among(const ColumnProfile& column, bool (*fits)(std::string_view),
+                                  bool is_label) {
   std::vector<int32_t> strays;
   int64_t rows = 0;
   for (int32_t i = 0; i < column.values.size() && strays.size() <= kMostStrays; ++i) {
-    if (!could_be(quantity, column.values[i])) {
+    if (!fits(column.values[i])) {
       strays.push_back(i);
       rows += column.counts[i];
     }
   }
   const int64_t others = column.values.size() - std::ssize(strays);
-  const bool has_many_others = others > (is_label ? kMostClasses : 9 * std::ssize(strays));
+  const bool has_many_others = is_label ? others > kMostClasses && rows * 10 <= column.counted
+                                        : others > 9 * std::ssize(strays);
   const bool are_rare = others >= 2 && rows * kRowsPerStray <= column.counted;
   return strays.size() <= kMostStrays && (has_many_others || are_rare) ? strays
                                                                        : std::vector<int32_t>();
@@ -32,28 +37,18 @@ std::vector<int32_t> strays_among(const ColumnProfile& column, Quantity quantity
 
 }  // namespace
 
-std::vector<std::string> find_strays(const Profile& profile) {
-  const ColumnProfile& label = profile.columns.front();
-  std::vector<std::string> found;
+Strays find_strays(const Profile& profile) {
+  Strays found;
   for (const ColumnProfile& column : profile.columns) {
-    const bool is_label = &column == &label;
+    const bool is_label = &column == &profile.columns.front();
     if (column.is_list || (!is_label && is_named_as_ids(column.name))) {
       continue;
     }
-    const bool has_numbers =
-        column.share([](auto text) { return could_be(Quantity::kNumber, text); }) > 0;
-    const Quantity quantity = has_numbers || is_label ? Quantity::kNumber : Quantity::kDate;
-    for (const int32_t index : strays_among(column, quantity, is_label)) {
-      const std::string_view value = column.values[index];
-      // The spellings of no value hold for every column, and must not take a class away.
-      if (is_label || label.values.find(value) == Vocabulary::kUnknown) {
-        note(concat(column.describe(index), " is not ",
-                    quantity == Quantity::kNumber ? "a number" : "a date",
-                    " like the others, so data.missing lists it"));
-        if (std::ranges::count(found, value) == 0) {
-          found.emplace_back(value);
-        }
-      }
+    const bool has_dates = !is_label && column.share(is_date) > column.share(is_number);
+    for (const int32_t index : strays_among(column, has_dates ? is_date : is_number, is_label)) {
+      note(concat(column.describe(index), " is not like the column's other values, so ",
+                  "data.missing_in lists it"));
+      found[column.name].emplace_back(column.values[index]);
     }
   }
   return found;

@@ -5,9 +5,11 @@
 
 namespace sparseloom::training {
 
-/// The few texts among numbers or dates, which are best read as missing. Each gets a note. The
-/// first column is the label.
-std::vector<std::string> find_strays(const Profile& profile);
+using Strays = decltype(Spelling::missing_in);
+
+/// The few texts among a column's numbers or dates, which are best read as missing. Each gets a
+/// note. The first column is the label.
+Strays find_strays(const Profile& profile);
 
 /// Warns of a label that one row alone has among few others: a slip, or a row of totals.
 void warn_of_lone_labels(const ColumnProfile& label);

@@ -36,6 +36,26 @@ std::string_view without_zero_fraction(std::string_view text) {
   return whole ? text.substr(0, point) : text;
 }
 
+std::string_view take_element(std::string_view& list, std::string_view separator) {
+  const auto is_quote = [](char c) { return c == '\'' || c == '"'; };
+  size_t end = 0;
+  for (char open = 0; end < list.size(); ++end) {
+    if (open != 0) {
+      open = list[end] == open ? '\0' : open;
+      end += list[end] == '\\' && end + 1 < list.size() ? 1 : 0;
+    } else if (list.substr(end).starts_with(separator)) {
+      break;
+    } else if (is_quote(list[end]) && (end == 0 || list[end - 1] == ' ') &&
+               list.find(list[end], end + 1) != list.npos) {
+      open = list[end];
+    }
+  }
+  const std::string_view element = trim(list.substr(0, end));
+  list.remove_prefix(std::min(end + separator.size(), list.size()));
+  const bool is_quoted = element.size() > 1 && is_quote(element[0]) && element.back() == element[0];
+  return is_quoted ? element.substr(1, element.size() - 2) : element;
+}
+
 std::optional<bool> parse_yes_no(std::string_view text) {
   if (text == "1" || text == "0") {
     return text == "1";

@@ -51,6 +51,18 @@ void for_each_part(std::string_view text, std::string_view separator, const Visi
   }
 }
 
+/// Takes the first element off the inside of a list as Python prints one, and gives it without its
+/// quotes. A separator between quotes is text.
+std::string_view take_element(std::string_view& list, std::string_view separator);
+
+/// Calls visit() on each element of `['a', 'b']`, empty ones included.
+template <typename Visit>
+void for_each_bracketed(std::string_view text, std::string_view separator, const Visit& visit) {
+  for (std::string_view list = text.substr(1, text.size() - 2); !list.empty();) {
+    visit(take_element(list, separator));
+  }
+}
+
 /// The spellings of a missing value. An empty cell is always one.
 class MissingValues {
  public:

@@ -1,5 +1,6 @@
 #include "training/data/values/quantities.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <span>
@@ -112,6 +113,17 @@ std::optional<bool> only_reading(Quantity quantity, std::string_view text) {
   const bool alternative = parse(quantity, text, true).has_value();
   return alternative != parse(quantity, text, false).has_value() ? std::optional(alternative)
                                                                  : std::nullopt;
+}
+
+void Spelling::clear_missing_in(Block& block) const {
+  for (const auto& [name, spellings] : missing_in) {
+    for (TextColumn& column : block.columns) {
+      if (loose_name(column.name) == loose_name(name)) {
+        const MissingValues listed(spellings);
+        std::ranges::replace_if(column.cells, [&](auto cell) { return listed.contains(cell); }, "");
+      }
+    }
+  }
 }
 
 bool could_be(Quantity quantity, std::string_view text) {

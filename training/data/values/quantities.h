@@ -13,6 +13,11 @@ struct Spelling {
   MissingValues missing;
   std::optional<bool> decimal_comma;
   std::optional<bool> day_first;
+  /// Further spellings of no value, by the name of their column.
+  std::map<std::string, std::vector<std::string>> missing_in;
+
+  /// Empties the cells that `missing_in` lists.
+  void clear_missing_in(Block& block) const;
 };
 
 enum class Quantity { kNumber, kDate, kTime };
