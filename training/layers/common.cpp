@@ -14,8 +14,8 @@ at::Tensor Linear::apply(const at::Tensor& x, bool rectifies) const {
   if (is_narrow_linear(x, *weight_)) {
     return narrow_linear(x, *weight_, bias, rectifies);
   }
-  const at::Tensor out = at::linear(x, *weight_, bias);
-  return rectifies ? out.relu() : out;
+  at::Tensor out = at::linear(x, *weight_, bias);
+  return rectifies ? out.relu_() : out;
 }
 
 Activation read_activation(const Node& name, const std::string& fallback) {

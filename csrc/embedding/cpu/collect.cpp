@@ -83,14 +83,12 @@ bool collect(const CollectJob job, int64_t first, int64_t last) {
 
 template <typename M, typename Width>
 C10_NOINLINE void sum_by_rank(const CollectJob job, Width dim) {
-  constexpr int64_t kRowsAhead = 32;
+  const int64_t ahead = rows_ahead<M>(dim).far;
   const auto* upstream = static_cast<const M*>(job.upstream);
   auto* sums = static_cast<M*>(job.out);
   std::fill_n(sums, job.distinct_rows * dim, 0);
   for_each_value(job.ranks, 0, job.bags.entries, [&](int64_t entry, int32_t rank) {
-    if (job.stride != dim) {  // Else the processor's own prefetching does better.
-      prefetch_row<Into::L2>(upstream + (entry + kRowsAhead) * job.stride, dim);
-    }
+    prefetch_row<Into::L2>(upstream + (entry + ahead) * job.stride, dim);
     if (rank != kNoRow) {
       add_row<M>(upstream + entry * job.stride, 1, dim, sums + rank * dim);
     }

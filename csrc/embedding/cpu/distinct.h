@@ -27,21 +27,18 @@ inline int64_t list_ids(const BagsView bags, DistinctRows distinct) {
   return distinct.count;
 }
 
-/// Fills in `distinct`. This leaves the memory bus idle, so for each entry it also requests
-/// `step` more bytes from `wanted` on.
-C10_NOINLINE inline void find_distinct(const BagsView bags, DistinctRows& distinct,
-                                       const char* wanted, int64_t step) {
+/// Fills in `distinct`. This leaves the memory bus idle, so it calls `meanwhile(entry)` for each.
+template <typename Meanwhile>
+C10_ALWAYS_INLINE void find_distinct(const BagsView bags, DistinctRows& distinct,
+                                     const Meanwhile& meanwhile) {
   constexpr uint64_t kRowsPerWord = 64;
   // The first word is for kNoRow and kUnknownRow.
   const auto word_of = [](uint64_t row) { return (row + kRowsPerWord) / kRowsPerWord; };
   const auto bit_of = [](uint64_t row) { return uint64_t{1} << row % kRowsPerWord; };
-  const auto request = [&] { prefetch<Into::L2>(std::exchange(wanted, wanted + step / 2)); };
 
   std::vector<uint64_t> words(word_of(distinct.limit) + 1);
-  for_each_value(bags.rows, 0, bags.entries, [&](int64_t /*entry*/, int64_t row) {
-    request();
-    words[word_of(row)] |= bit_of(row);
-  });
+  for_each_value(bags.rows, 0, bags.entries,
+                 [&](int64_t /*entry*/, int64_t row) { words[word_of(row)] |= bit_of(row); });
 
   const auto rows_before = std::make_unique_for_overwrite<int32_t[]>(words.size());
   words[0] = 0;
@@ -52,14 +49,17 @@ C10_NOINLINE inline void find_distinct(const BagsView bags, DistinctRows& distin
   }
   distinct.count = distinct.known = count;
 
-  for_each_value(bags.rows, 0, bags.entries, [&, out = distinct](int64_t entry, int64_t row) {
-    request();
+  const auto rank_entry = [&, out = distinct](int64_t entry,
+                                              int64_t row) __attribute__((always_inline)) {
     const uint64_t lower = words[word_of(row)] & (bit_of(row) - 1);
-    const int32_t rank = out.ranks[entry] = rows_before[word_of(row)] + std::popcount(lower);
+    const int32_t rank = rows_before[word_of(row)] + std::popcount(lower);
+    meanwhile(entry);
+    out.ranks[entry] = rank;
     if (rank != kNoRow) {
       out.rows[rank] = row;
     }
-  });
+  };
+  for_each_value(bags.rows, 0, bags.entries, rank_entry);
   if (distinct.ids != nullptr) {
     distinct.count = list_ids(bags, distinct);
   }

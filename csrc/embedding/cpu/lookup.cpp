@@ -44,6 +44,8 @@ class RowReader {
         last_entry_(job.bags.entries - 1),
         dim_(dim) {}
 
+  int64_t far() const { return lookahead_.far; }
+
   /// Calls `use(row)`, and returns whether the entry has a row at all.
   template <typename Use>
   C10_ALWAYS_INLINE bool read(int64_t entry, const Use& use) const {
@@ -70,32 +72,19 @@ class RowReader {
 template <typename T, typename Width>
 C10_NOINLINE void gather(const LookupJob& job, Width dim, int64_t first, int64_t last) {
   const RowReader<T, Width> reader(job, dim);
-  Math<T>* out = static_cast<Math<T>*>(job.out) + first * dim;
-  for (int64_t entry = first; entry < last; ++entry, out += dim) {
-    prefetch_ahead(out);
+  auto* outputs = static_cast<Math<T>*>(job.out);
+  const auto copy_row = [=](int64_t entry) __attribute__((always_inline)) {
+    Math<T>* out = outputs + entry * dim;
+    prefetch_row<Into::L2>(out + reader.far() * dim, dim);
     if (!reader.read(entry, [=](const T* row) { widen_row(row, dim, out); })) {
       std::fill_n(out, int64_t{dim}, 0);
     }
+  };
+  if (job.is_ranked()) {
+    return find_distinct(job.bags, *job.distinct, copy_row);
   }
-}
-
-/// Requests each row once and in ascending order, which is faster, since neighbours share pages.
-template <typename T, typename Width>
-C10_NOINLINE void gather_distinct(const LookupJob job, Width dim) {
-  const auto* table = static_cast<const T*>(job.table);
-  auto* out = static_cast<Math<T>*>(job.out);
-  find_distinct(job.bags, *job.distinct, static_cast<const char*>(job.out),
-                std::min<int64_t>(dim * sizeof(Math<T>), 2 * kCacheLine));
-  for (const int64_t row : std::span(job.distinct->rows, job.distinct->known)) {
-    prefetch_row<Into::L2>(table + row * dim, dim);
-  }
-  for (const int64_t row : std::span(job.bags.rows, job.bags.entries)) {
-    if (row >= 0) {
-      widen_row(table + row * dim, dim, out);
-    } else {
-      std::fill_n(out, int64_t{dim}, 0);
-    }
-    out += dim;
+  for (int64_t entry = first; entry < last; ++entry) {
+    copy_row(entry);
   }
 }
 
@@ -189,9 +178,8 @@ void run_cpu<kIsa>(const LookupArgs& args) {
   for_each_piece(args.jobs, [](const LookupJob& job, int64_t first, int64_t last) {
     dispatch_floating(job.dtype, [&]<typename T>() {
       with_width<T>(job.dim, [&](auto dim) {
-        job.is_ranked()               ? gather_distinct<T>(job, dim)
-        : job.bags.offsets == nullptr ? gather<T>(job, dim, first, last)
-                                      : pool<T>(job, dim, first, last);
+        job.bags.offsets == nullptr ? gather<T>(job, dim, first, last)
+                                    : pool<T>(job, dim, first, last);
       });
     });
   });

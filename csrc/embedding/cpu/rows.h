@@ -20,7 +20,7 @@ template <typename T>
 constexpr Lookahead rows_ahead(int64_t dim) {
   constexpr int64_t kLinesAhead = 256;
   const int64_t rows =
-      std::clamp<int64_t>(kLinesAhead * kCacheLine / (dim * int64_t{sizeof(T)}), 8, 96);
+      std::clamp<int64_t>(kLinesAhead * kCacheLine / (dim * int64_t{sizeof(T)}), 8, 192);
   return {rows, rows / 4};
 }
 
