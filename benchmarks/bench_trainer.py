@@ -81,10 +81,13 @@ class Benchmark:
         def step() -> None:
             layers.step(layers(counts, vectors.detach().requires_grad_()), labels)
 
-        dense = best_times({"dense": step}, rounds=3, calls=15)["dense"]
-        ours = self.train(USUAL, f"train.max_steps={self.steps}").epoch
-        work, dense = f"usual MLPs, {ours['step']} steps", dense * ours["step"]
-        report(work, ours["seconds"], "the dense layers alone", dense, at_most=1.25)
+        dense, epochs = [], []
+        for _ in range(ROUNDS):
+            dense.append(best_times({"dense": step}, rounds=3, calls=15)["dense"])
+            epochs.append(self.train(USUAL, f"train.max_steps={self.steps}").epoch)
+        ours, steps = min(epoch["seconds"] for epoch in epochs), epochs[0]["step"]
+        work = f"usual MLPs, {steps} steps"
+        report(work, ours, "the dense layers alone", min(dense) * steps, at_most=1.25)
 
     def small(self) -> None:
         turns = [(self.train_from_text(), self.peer_from_text()) for _ in range(ROUNDS)]
