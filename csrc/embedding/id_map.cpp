@@ -24,7 +24,7 @@ uint64_t FlatIdMap::position_of(int64_t id) const {
 
 // Most ids are in their home cell. The others are listed, since a branch would be mispredicted.
 void FlatIdMap::find(std::span<const int64_t> ids, int64_t* __restrict values) const {
-  constexpr size_t kBlock = 64;
+  constexpr size_t kBlock = 256;
   const Cell* cells = cells_.data();
   std::array<const Cell*, kBlock> homes{};
   const auto request = [&](size_t i) {
@@ -34,7 +34,7 @@ void FlatIdMap::find(std::span<const int64_t> ids, int64_t* __restrict values) c
   for (size_t i = 0; i < std::min(kBlock, ids.size()); ++i) {
     request(i);
   }
-  std::array<size_t, 8 * kBlock> displaced{};
+  std::array<size_t, 2 * kBlock> displaced{};
   for (size_t i = 0; i < ids.size();) {
     size_t count = 0;
     for (const size_t end = std::min(i + displaced.size(), ids.size()); i < end; ++i) {
@@ -42,6 +42,7 @@ void FlatIdMap::find(std::span<const int64_t> ids, int64_t* __restrict values) c
       if (i + kBlock < ids.size()) {
         request(i + kBlock);
       }
+      __builtin_prefetch(homes[(i + kBlock / 8) % kBlock]);  // The first request may be dropped.
       if (values[i] != kNoRow) {
         const size_t is_displaced = (home->id != ids[i]) & (home->value != kAbsent);
         __builtin_prefetch(home + is_displaced);

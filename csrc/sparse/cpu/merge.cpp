@@ -116,13 +116,18 @@ void replay(const MergeArgs& args, const Combine& combine) {
     return replay_entries<T>(args, [=](T a, T b, bool, bool) { return combine(a, b); });
   }
   for_each_block(inputs, [&](int64_t index, const PlanBlock& block, int64_t entries) {
+    const T* packed_a = static_cast<const T*>(inputs.a) + block.a_start;
+    const T* packed_b = static_cast<const T*>(inputs.b) + block.b_start;
+    T* __restrict out = static_cast<T*>(args.out) + index * kEntries;
+    for (int64_t i = 0; i < kEntries; i += kCacheLine / sizeof(T)) {
+      prefetch_ahead(packed_a + i);
+      prefetch_ahead(packed_b + i);
+      prefetch_ahead(out + i);
+    }
     alignas(64) T a[kEntries];
     alignas(64) T b[kEntries];
-    spread(block.in_a, static_cast<const T*>(inputs.a) + block.a_start,
-           inputs.a_nnz - block.a_start, a);
-    spread(block.in_b, static_cast<const T*>(inputs.b) + block.b_start,
-           inputs.b_nnz - block.b_start, b);
-    T* __restrict out = static_cast<T*>(args.out) + index * kEntries;
+    spread(block.in_a, packed_a, inputs.a_nnz - block.a_start, a);
+    spread(block.in_b, packed_b, inputs.b_nnz - block.b_start, b);
     const Combine local = combine;
     for (int64_t i = 0; i < entries; ++i) {
       out[i] = static_cast<T>(local(a[i], b[i]));
