@@ -89,6 +89,7 @@ C10_NOINLINE void sum_by_rank(const CollectJob job, Width dim) {
   std::fill_n(sums, job.distinct_rows * dim, 0);
   for_each_value(job.ranks, 0, job.bags.entries, [&](int64_t entry, int32_t rank) {
     prefetch_row<Into::L2>(upstream + (entry + ahead) * job.stride, dim);
+    prefetch_ahead(job.ranks + entry);
     if (rank != kNoRow) {
       add_row<M>(upstream + entry * job.stride, 1, dim, sums + rank * dim);
     }

@@ -37,8 +37,12 @@ C10_ALWAYS_INLINE void find_distinct(const BagsView bags, DistinctRows& distinct
   const auto bit_of = [](uint64_t row) { return uint64_t{1} << row % kRowsPerWord; };
 
   std::vector<uint64_t> words(word_of(distinct.limit) + 1);
-  for_each_value(bags.rows, 0, bags.entries,
-                 [&](int64_t /*entry*/, int64_t row) { words[word_of(row)] |= bit_of(row); });
+  for_each_value(bags.rows, 0, bags.entries, [&, out = distinct](int64_t entry, int64_t row) {
+    prefetch_ahead(bags.rows + entry);
+    prefetch<Into::L2>(out.rows + entry);
+    prefetch<Into::L2>(out.ranks + entry);
+    words[word_of(row)] |= bit_of(row);
+  });
 
   const auto rows_before = std::make_unique_for_overwrite<int32_t[]>(words.size());
   words[0] = 0;

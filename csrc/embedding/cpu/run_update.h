@@ -66,6 +66,7 @@ class RunUpdate {
           std::exchange(next_weight_row, run.weight_rows[std::min(i + 1, last)]);
       local.request<Into::L2>(run, std::min(i + lookahead.far, last));
       local.request<Into::L1>(run, std::min(i + lookahead.near, last));
+      prefetch_ahead(run.rows + i);
       prefetch_ahead(run.sums[i]);
       local.update_row(row, run.weights + weight_row * local.dim_, run.sums[i]);
     }
