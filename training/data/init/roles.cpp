@@ -35,8 +35,6 @@ std::string last_word(std::string_view name) {
   return lower_case(name.substr(start));
 }
 
-bool is_number(std::string_view text) { return could_be(Quantity::kNumber, text); }
-
 /// Each distinct value as a number, or NaN.
 std::vector<double> numbers_of(const ColumnProfile& column) {
   const bool comma = column.share([](auto text) { return parse_number(text, true); }) >
@@ -212,6 +210,8 @@ ColumnRole mixed_role(const ColumnProfile& column, bool unique) {
 }
 
 }  // namespace
+
+bool is_number(std::string_view text) { return could_be(Quantity::kNumber, text); }
 
 bool is_named_as_ids(std::string_view name) {
   const std::string word = last_word(name);

@@ -23,6 +23,8 @@ struct ColumnRole {
   bool heavy_tailed = false;
 };
 
+bool is_number(std::string_view text);
+
 bool is_named_as_ids(std::string_view name);
 
 LabelRole label_role(const ColumnProfile& column);

@@ -13,7 +13,6 @@ constexpr size_t kMostStrays = 5;
 constexpr int64_t kRowsPerStray = 100;
 constexpr int32_t kMostClasses = 20;
 
-bool is_number(std::string_view text) { return could_be(Quantity::kNumber, text); }
 bool is_date(std::string_view text) { return !is_number(text) && could_be(Quantity::kDate, text); }
 
 /// The values that do not fit, if the column is plainly made of those that do.

@@ -69,8 +69,6 @@ class MissingValues {
   MissingValues();  ///< the usual ones
   explicit MissingValues(std::vector<std::string> spellings);
 
-  const std::vector<std::string>& spellings() const { return spellings_; }
-
   bool contains(std::string_view cell) const {
     return cell.empty() || (first_bytes_[static_cast<unsigned char>(cell[0])] && is_listed(cell));
   }
