@@ -1,6 +1,6 @@
 #include "training/layers/common.h"
 
-#include "training/layers/narrow_linear.h"
+#include "training/layers/fused_linear.h"
 
 namespace sparseloom::training {
 
@@ -11,8 +11,8 @@ Linear::Linear(LayerBuilder& layer, const std::string& name, int64_t inputs, int
 
 at::Tensor Linear::apply(const at::Tensor& x, bool rectifies) const {
   const at::Tensor bias = bias_ ? *bias_ : at::Tensor();
-  if (is_narrow_linear(x, *weight_)) {
-    return narrow_linear(x, *weight_, bias, rectifies);
+  if (suits_fused_linear(x, *weight_)) {
+    return fused_linear(x, *weight_, bias, rectifies);
   }
   at::Tensor out = at::linear(x, *weight_, bias);
   return rectifies ? out.relu_() : out;

@@ -153,7 +153,7 @@ def test_the_interaction_has_the_gradient_of_its_formula(project, fields, dim):
 )
 @pytest.mark.parametrize("count", [1, 3])
 def test_linear_maps_have_the_gradients_of_their_formula(project, units, count, threads):
-    """Around the size up to which a CPU takes blocks of rows itself. The last is a part block."""
+    """Around the sizes up to which our CPU kernels take over. The last block is a part block."""
     del project.config["data"]["valid"]
     project.config["model"] = [layer("y", "mlp", "user", units=units)]
     threads(count)

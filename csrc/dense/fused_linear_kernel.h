@@ -14,7 +14,7 @@ struct LinearShape {
   int64_t row_cost() const { return inputs * ceil_div(outputs, 16); }
 };
 
-struct NarrowLinearArgs {
+struct FusedLinearArgs {
   LinearShape shape;
   const float* x;       // [rows, inputs]
   const float* weight;  // [outputs, inputs]
@@ -23,7 +23,7 @@ struct NarrowLinearArgs {
   float* out;  // [rows, outputs]
 };
 
-struct NarrowLinearBackwardArgs {
+struct FusedLinearBackwardArgs {
   LinearShape shape;
   const float* x;
   const float* weight;

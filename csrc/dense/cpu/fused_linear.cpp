@@ -2,9 +2,8 @@
 // product. Here the rows are read as they lie, and the bias and the ReLU are done in registers.
 #include <sparseloom/core/cpu/vec.h>
 #include <sparseloom/core/parallel.h>
-#include <sparseloom/dense/narrow_linear_kernel.h>
-
-#include <vector>
+#include <sparseloom/core/scratch.h>
+#include <sparseloom/dense/fused_linear_kernel.h>
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {
@@ -17,16 +16,30 @@ constexpr int64_t kTileRows = 6;
 constexpr int64_t kMostVectors = kIsa == Isa::AVX512 ? 4 : 2;
 
 /// For each `vectors` vectors of outputs: their biases, and then their weights of each input.
-std::vector<Floats> pack_panels(const NarrowLinearArgs& args, int64_t vectors) {
+Scratch<Floats> pack_panels(const FusedLinearArgs& args, int64_t vectors) {
   const auto [rows, inputs, outputs] = args.shape;
   const int64_t columns = vectors * kLanes<float>;
-  std::vector<Floats> panels(ceil_div(outputs, columns) * (1 + inputs) * vectors, Floats(0));
-  for (int64_t output = 0; output < outputs; ++output) {
-    float* column = reinterpret_cast<float*>(panels.data()) +
-                    output / columns * (1 + inputs) * columns + output % columns;
-    column[0] = args.bias[output];
-    for (int64_t input = 0; input < inputs; ++input) {
-      column[(1 + input) * columns] = args.weight[output * inputs + input];
+  const int64_t panel_size = (1 + inputs) * vectors;
+  Scratch<Floats> panels = make_scratch<Floats>(ceil_div(outputs, columns) * panel_size);
+  if (outputs % columns != 0) {
+    std::fill_n(&panels[outputs / columns * panel_size], panel_size, Floats(0));
+  }
+  for (int64_t output = 0; output < outputs; output += kLanes<float>) {
+    float* biases =
+        reinterpret_cast<float*>(&panels[output / columns * panel_size]) + output % columns;
+    const int64_t lanes = std::min(kLanes<float>, outputs - output);
+    std::copy_n(args.bias + output, lanes, biases);
+    const float* from = args.weight + output * inputs;
+    float* to = biases + columns;
+    int64_t input = 0;
+    for (; lanes == kLanes<float> && input + lanes <= inputs; input += lanes) {
+      at::vec::transpose_mxn<float, kLanes<float>, kLanes<float>>(from + input, inputs,
+                                                                  to + input * columns, columns);
+    }
+    for (; input < inputs; ++input) {
+      for (int64_t lane = 0; lane < lanes; ++lane) {
+        to[input * columns + lane] = from[lane * inputs + input];
+      }
     }
   }
   return panels;
@@ -34,16 +47,15 @@ std::vector<Floats> pack_panels(const NarrowLinearArgs& args, int64_t vectors) {
 
 /// Computes `rows` rows of one panel's outputs, and meanwhile requests the memory from `wanted` on.
 template <int64_t rows, int64_t vectors>
-C10_ALWAYS_INLINE void multiply_tile(const NarrowLinearArgs& args, int64_t first_row,
+C10_ALWAYS_INLINE void multiply_tile(const FusedLinearArgs& args, int64_t first_row,
                                      int64_t first_output, const Floats* panel, const float* wanted,
                                      int64_t step) {
   const int64_t inputs = args.shape.inputs;
   const int64_t outputs = args.shape.outputs;
-  Floats sums[rows * vectors];
-#pragma GCC unroll 24
-  for (int64_t i = 0; i < rows * vectors; ++i) {
-    sums[i] = panel[i % vectors];
-  }
+  // Not a loop: the compiler would first clear the array in memory, with a call.
+  auto sums = [&]<size_t... i>(std::index_sequence<i...>) {
+    return std::array{panel[i % vectors]...};
+  }(std::make_index_sequence<rows * vectors>());
   const float* x = args.x + first_row * inputs;
 #pragma GCC unroll 2
   for (const float* end = x + inputs; x < end; ++x, wanted += step) {
@@ -66,7 +78,7 @@ C10_ALWAYS_INLINE void multiply_tile(const NarrowLinearArgs& args, int64_t first
 }
 
 template <int64_t rows, int64_t vectors>
-C10_NOINLINE void multiply_rows(const NarrowLinearArgs args, int64_t first_row,
+C10_NOINLINE void multiply_rows(const FusedLinearArgs args, int64_t first_row,
                                 const Floats* panels) {
   constexpr int64_t kColumns = vectors * kLanes<float>;
   const auto [all_rows, inputs, outputs] = args.shape;
@@ -80,20 +92,20 @@ C10_NOINLINE void multiply_rows(const NarrowLinearArgs args, int64_t first_row,
 }
 
 template <int64_t vectors>
-void linear(const NarrowLinearArgs& args) {
+void linear(const FusedLinearArgs& args) {
   const LinearShape shape = args.shape;
   if constexpr (vectors > 1) {
     if (shape.outputs <= vectors / 2 * kLanes<float>) {
       return linear<vectors / 2>(args);
     }
   }
-  const std::vector<Floats> panels = pack_panels(args, vectors);
+  const Scratch<Floats> panels = pack_panels(args, vectors);
   parallel_for_pieces(shape.rows, kTileRows, shape.row_cost(), [&](int64_t row, int64_t end) {
     for (; row + kTileRows <= end; row += kTileRows) {
-      multiply_rows<kTileRows, vectors>(args, row, panels.data());
+      multiply_rows<kTileRows, vectors>(args, row, panels.get());
     }
     for (; row < end; ++row) {
-      multiply_rows<1, vectors>(args, row, panels.data());
+      multiply_rows<1, vectors>(args, row, panels.get());
     }
   });
 }
@@ -102,7 +114,7 @@ void linear(const NarrowLinearArgs& args) {
 }  // namespace CPU_CAPABILITY
 
 template <>
-void run_cpu<kIsa>(const NarrowLinearArgs& args) {
+void run_cpu<kIsa>(const FusedLinearArgs& args) {
   linear<kMostVectors>(args);
 }
 

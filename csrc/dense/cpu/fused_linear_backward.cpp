@@ -3,7 +3,8 @@
 // the other factor in panels that fit in L1. As in any sparse product, zero times infinity is zero.
 #include <sparseloom/core/cpu/vec.h>
 #include <sparseloom/core/parallel.h>
-#include <sparseloom/dense/narrow_linear_kernel.h>
+#include <sparseloom/core/scratch.h>
+#include <sparseloom/dense/fused_linear_kernel.h>
 
 #include <bit>
 #include <vector>
@@ -41,7 +42,7 @@ struct Square {
   SparseRows by_row;
   SparseRows by_output;
 
-  void read(const NarrowLinearBackwardArgs& args, int64_t first_row, int64_t rows,
+  void read(const FusedLinearBackwardArgs& args, int64_t first_row, int64_t rows,
             int64_t first_output, float* grad_bias) {
     const int64_t stride = args.shape.outputs;
     const int64_t outputs = std::min(kSide, stride - first_output);
@@ -144,9 +145,10 @@ void multiply_panel(const SparseRows& sparse, const Floats* panel, const Target&
 }
 
 /// A panel of all outputs for each `kPanelColumns` inputs.
-std::vector<Floats> pack_weight(const NarrowLinearBackwardArgs& args) {
+Scratch<Floats> pack_weight(const FusedLinearBackwardArgs& args) {
   const auto [rows, inputs, outputs] = args.shape;
-  std::vector<Floats> panels(ceil_div(inputs, kPanelColumns) * outputs * kPanelVectors);
+  Scratch<Floats> panels =
+      make_scratch<Floats>(ceil_div(inputs, kPanelColumns) * outputs * kPanelVectors);
   for (int64_t input = 0; input < inputs; input += kPanelColumns) {
     pack_panel(args.weight + input, inputs, outputs, std::min(kPanelColumns, inputs - input),
                &panels[input / kPanelColumns * outputs * kPanelVectors]);
@@ -154,17 +156,20 @@ std::vector<Floats> pack_weight(const NarrowLinearBackwardArgs& args) {
   return panels;
 }
 
-void backward_part(const NarrowLinearBackwardArgs& args, const Floats* weight, int64_t part) {
+void backward_part(const FusedLinearBackwardArgs& args, const Floats* weight, int64_t part) {
   const auto [all_rows, inputs, outputs] = args.shape;
   float* grad_weight = args.grad_weights + part * outputs * inputs;
   float* grad_bias = args.grad_biases + part * outputs;
-  std::fill_n(grad_weight, outputs * inputs, 0);
   std::fill_n(grad_bias, outputs, 0);
   const auto square = std::make_unique<Square>();
   std::vector<Floats> x_panel(kSide * kPanelVectors);
 
+  const int64_t first = all_rows * part / args.parts;
   const int64_t end = all_rows * (part + 1) / args.parts;
-  for (int64_t row = all_rows * part / args.parts; row < end; row += kSide) {
+  if (first == end) {
+    std::fill_n(grad_weight, outputs * inputs, 0);
+  }
+  for (int64_t row = first; row < end; row += kSide) {
     const int64_t rows = std::min(kSide, end - row);
     for (int64_t output = 0; output < outputs; output += kSide) {
       square->read(args, row, rows, output, grad_bias);
@@ -175,7 +180,7 @@ void backward_part(const NarrowLinearBackwardArgs& args, const Floats* weight, i
         pack_panel(args.x + at, inputs, rows, columns, x_panel.data());
         multiply_panel(
             square->by_output, x_panel.data(),
-            {grad_weight + output * inputs + input, inputs, columns, /*adds=*/true, args.x + next});
+            {grad_weight + output * inputs + input, inputs, columns, row > first, args.x + next});
         if (args.grad_x != nullptr) {
           multiply_panel(square->by_row,
                          weight + (input / kPanelColumns * outputs + output) * kPanelVectors,
@@ -190,12 +195,12 @@ void backward_part(const NarrowLinearBackwardArgs& args, const Floats* weight, i
 }  // namespace CPU_CAPABILITY
 
 template <>
-void run_cpu<kIsa>(const NarrowLinearBackwardArgs& args) {
-  const std::vector<Floats> weight = pack_weight(args);
+void run_cpu<kIsa>(const FusedLinearBackwardArgs& args) {
+  const Scratch<Floats> weight = pack_weight(args);
   const int64_t cost = args.shape.rows / args.parts * args.shape.row_cost();
   parallel_for_pieces(args.parts, 1, cost, [&](int64_t first, int64_t last) {
     for (int64_t part = first; part < last; ++part) {
-      backward_part(args, weight.data(), part);
+      backward_part(args, weight.get(), part);
     }
   });
 }

@@ -5,11 +5,11 @@
 
 namespace sparseloom::training {
 
-/// Whether `narrow_linear` takes these, and is faster than `at::linear` on them.
-bool is_narrow_linear(const at::Tensor& x, const at::Tensor& weight);
+/// Whether `fused_linear` takes these, and is faster than `at::linear` on them.
+bool suits_fused_linear(const at::Tensor& x, const at::Tensor& weight);
 
 /// `x W^T + b` on the last dimension, followed by ReLU if `rectifies`. `bias` may be undefined.
-at::Tensor narrow_linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
-                         bool rectifies);
+at::Tensor fused_linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
+                        bool rectifies);
 
 }  // namespace sparseloom::training
