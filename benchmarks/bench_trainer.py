@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,9 +57,13 @@ class Benchmark:
         write_rows(self.files[1], rows // 20, seed=2)
 
     def train(
-        self, widths: Widths, *settings: str, launcher: Sequence[str] = EXECUTABLE
+        self,
+        widths: Widths,
+        *settings: str,
+        launcher: Sequence[str] = EXECUTABLE,
+        name: str = "run",
     ) -> Outcome:
-        config, run, log = (self.folder / name for name in ("config.json", "run", "log"))
+        config, run, log = (self.folder / (name + ending) for ending in (".json", "", ".log"))
         config.write_text(json.dumps(dlrm_config(widths, *self.files)))
         settings = (f"data.cache={self.folder / 'cache'}", *settings)
         flags = [f"--out={run}", "--overwrite", *(f"--set={setting}" for setting in settings)]
@@ -136,16 +141,25 @@ class Benchmark:
         settings = "train.threads=1", f"train.max_steps={STEPS_ON_RANKS}"
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
         launcher = [*torchrun, "--standalone", "--local-addr=127.0.0.1", "-m", "sparseloom"]
-        turns = [
-            [
-                self.train(USUAL, *settings, launcher=each).epoch["seconds"]
-                for each in (EXECUTABLE, launcher)
+
+        def whole(launcher: Sequence[str]) -> float:
+            return float(self.train(USUAL, *settings, launcher=launcher).epoch["seconds"])
+
+        def half(name: str) -> float:
+            outcome = self.train(USUAL, *settings, f"train.batch_size={BATCH // 2}", name=name)
+            return float(outcome.epoch["seconds"])
+
+        with ThreadPoolExecutor() as threads:
+            turns = [
+                (whole(EXECUTABLE), whole(launcher), max(threads.map(half, ["left", "right"])))
+                for _ in range(ROUNDS)
             ]
-            for _ in range(ROUNDS)
-        ]
-        one, two = map(min, zip(*turns, strict=True))
+        one, two, apart = map(min, zip(*turns, strict=True))
         work = f"usual MLPs, {STEPS_ON_RANKS} steps on two ranks of one thread"
         report(work, two, "one rank", one, faster=1.5)
+        limit = "its limit: two processes with half a batch each, which exchange nothing"
+        ratio = f"{one / apart:.2f}x as fast"
+        print_row(limit, f"{apart:.1f} s", "one rank", f"{one:.1f} s", ratio, "")
 
 
 def report(
