@@ -73,6 +73,12 @@ void Parcel::fill(size_t index, const at::Tensor& source) const {
   }
 }
 
+void Parcel::repeat(size_t index, const at::Tensor& source) const {
+  if (const std::vector<at::Tensor> sections = sections_with_rows(index); !sections.empty()) {
+    at::_foreach_copy_(sections, std::vector(sections.size(), source.to(sections[0].options())));
+  }
+}
+
 void Parcel::gather(size_t index, const at::Tensor& matrix, const at::Tensor& rows) const {
   const at::ScalarType math_type = at::toOpMathType(matrix.scalar_type());
   const bool is_direct = matrix.device() == bytes_.device() && sections_[index].dtype == math_type;

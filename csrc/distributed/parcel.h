@@ -27,6 +27,8 @@ class Parcel {
 
   /// Deals out the rows of `source`.
   void fill(size_t index, const at::Tensor& source) const;
+  /// Gives all of `source` to each section that has rows.
+  void repeat(size_t index, const at::Tensor& source) const;
   /// Deals out the rows of a matrix that `rows` names, or zeros where that is negative.
   void gather(size_t index, const at::Tensor& matrix, const at::Tensor& rows) const;
 

@@ -51,11 +51,10 @@ Route deduplicate(std::span<const Entries* const> features, bool is_dynamic) {
 
 Grouping group_by_owner(const at::Tensor& keys, const Layout& layout) {
   if (layout.placement == Placement::Replicated) {
-    return {at::arange(keys.numel(), keys.options()).repeat(layout.ranks),
-            std::vector(layout.ranks, keys.numel())};
+    return {.counts = std::vector(layout.ranks, keys.numel())};
   }
   if (layout.placement == Placement::Whole) {
-    return {at::arange(keys.numel(), keys.options()), all_on_one_rank(keys.numel(), layout)};
+    return {.counts = all_on_one_rank(keys.numel(), layout)};
   }
   if (!keys.is_cpu()) {
     return group_by_owner_composed(keys, layout);
@@ -87,11 +86,11 @@ Route route(std::span<const Entries* const> features, const Layout& layout) {
     return route_composed(features, layout);
   }
   Route result = deduplicate(features, layout.is_dynamic);
-  if (layout.placement == Placement::Whole) {
-    result.counts = all_on_one_rank(result.keys.numel(), layout);
+  Grouping grouping = group_by_owner(result.keys, layout);
+  result.counts = std::move(grouping.counts);
+  if (!grouping.order.defined()) {
     return result;
   }
-  Grouping grouping = group_by_owner(result.keys, layout);
   const at::Tensor unordered = std::exchange(result.keys, at::empty_like(result.keys));
   const std::span<int64_t> before = span_of(unordered);
   const std::span<int64_t> after = span_of(result.keys);
@@ -106,7 +105,6 @@ Route route(std::span<const Entries* const> features, const Layout& layout) {
       position = moved_to[position - kNoRow];
     }
   }
-  result.counts = std::move(grouping.counts);
   return result;
 }
 

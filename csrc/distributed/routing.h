@@ -6,9 +6,11 @@
 
 namespace sparseloom {
 
-/// Some keys, grouped by the rank that holds them. Those of a replicated table are in each group.
+/// Some keys, grouped by the rank that holds them.
 struct Grouping {
-  at::Tensor order;             // the positions of rank 0's keys, then rank 1's, and so on
+  /// The positions of rank 0's keys, then rank 1's, and so on. Undefined unless the table is split,
+  /// since a rank then has all of the keys or none.
+  at::Tensor order;
   std::vector<int64_t> counts;  // for each rank
 };
 

@@ -27,11 +27,21 @@ const at::Tensor& keys_of(const Piece& piece) {
 }
 
 void pack(const Piece& piece, const at::Tensor& order, size_t table, const Parcel& parcel) {
-  parcel.fill(table * kFields + kKeys, keys_of(piece).index_select(0, order));
+  const auto put = [&](Field field, const at::Tensor& source) {
+    const size_t index = table * kFields + field;
+    if (!order.defined()) {
+      parcel.repeat(index, source);
+    } else if (field == kValues) {
+      parcel.gather(index, source, order.to(source.device()));
+    } else {
+      parcel.fill(index, source.index_select(0, order));
+    }
+  };
+  put(kKeys, keys_of(piece));
+  put(kValues, piece.values);
   if (piece.entries.sightings.defined()) {
-    parcel.fill(table * kFields + kSightings, piece.entries.sightings.index_select(0, order));
+    put(kSightings, piece.entries.sightings);
   }
-  parcel.gather(table * kFields + kValues, piece.values, order.to(piece.values.device()));
 }
 
 /// One piece for each rank.

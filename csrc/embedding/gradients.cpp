@@ -319,12 +319,10 @@ Gradients::Handover Gradients::hand_over(const at::Tensor& variable, int64_t div
   }
   for (size_t table = 0; table < tables_.size(); ++table) {
     if (!by_table_[table].empty()) {
-      for (const Piece& piece : by_table_[table]) {
-        piece.values.div_(divisor);
-      }
       const Groups* groups = groups_of(table);
       handover.by_table[table] =
           merged(tables_[table], std::exchange(by_table_[table], {}), groups, /*is_exact=*/true);
+      handover.by_table[table]->values.div_(divisor);
     }
   }
   background_.reset();

@@ -1,6 +1,7 @@
 #include "training/distributed/gradient_buckets.h"
 
 #include <ATen/ATen.h>
+#include <sparseloom/core/launch.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -13,7 +14,7 @@ constexpr int64_t kBucketElements = 1 << 18;
 }  // namespace
 
 GradientBuckets::GradientBuckets(Ranks ranks, std::vector<at::Tensor> values)
-    : ranks_(std::move(ranks)), values_(std::move(values)) {
+    : ranks_(std::move(ranks)), values_(std::move(values)), is_reached_(values_.size()) {
   int64_t elements = 0;
   for (size_t i = 0; i < values_.size(); ++i) {
     elements += values_[i].numel();
@@ -25,7 +26,7 @@ GradientBuckets::GradientBuckets(Ranks ranks, std::vector<at::Tensor> values)
 
 void GradientBuckets::add_bucket(size_t first, size_t end, int64_t elements) {
   const size_t bucket = buckets_.size();
-  const at::Tensor flat = at::zeros({elements}, values_[first].options());
+  const at::Tensor flat = empty_output({elements}, values_[first].options());
   buckets_.push_back({flat, end - first});
   int64_t offset = 0;
   for (size_t i = first; i < end; offset += values_[i++].numel()) {
@@ -34,9 +35,10 @@ void GradientBuckets::add_bucket(size_t first, size_t end, int64_t elements) {
     stand_ins_.back().register_hook([this, i, bucket](const at::Tensor& gradient) {
       if (gradient.defined()) {
         at::div_out(gradients_[i], gradient, ranks_.size());
+        is_reached_[i] = true;
+        --buckets_[bucket].missing;
+        send_full_buckets();
       }
-      --buckets_[bucket].missing;
-      send_full_buckets();
     });
   }
 }
@@ -47,12 +49,19 @@ void GradientBuckets::send_full_buckets() {
   }
 }
 
-void GradientBuckets::finish() {
-  // What backward did not reach counts as zero.
+void GradientBuckets::send_rest() {
+  for (size_t i = 0; i < gradients_.size(); ++i) {
+    if (!is_reached_[i]) {
+      gradients_[i].zero_();
+    }
+  }
   for (Bucket& bucket : buckets_) {
     bucket.missing = 0;
   }
   send_full_buckets();
+}
+
+void GradientBuckets::finish() {
   for (const Bucket& bucket : buckets_) {
     bucket.wait();
   }

@@ -15,7 +15,9 @@ class GradientBuckets {
 
   /// To compute with in place of the values. Backward must not reach them once this is destroyed.
   const std::vector<at::Tensor>& stand_ins() const { return stand_ins_; }
-  /// After backward, carries it on into the values with the averages. Collective.
+  /// Follows backward. Collective.
+  void send_rest();
+  /// Follows `send_rest`. Waits for the averages, and carries backward on into the values.
   void finish();
 
  private:
@@ -32,6 +34,7 @@ class GradientBuckets {
   std::vector<at::Tensor> values_;
   std::vector<at::Tensor> stand_ins_;
   std::vector<at::Tensor> gradients_;  // views of the buckets
+  std::vector<bool> is_reached_;       // by backward
   std::vector<Bucket> buckets_;
   size_t sent_ = 0;
 };

@@ -107,10 +107,17 @@ void Loop::train_epoch() {
                                                               .first_batch = position_.batch});
   std::optional<Prepared> current = prepare_next(stream, position_.step);
   while (current) {
+    // Ranks meet to enqueue a batch, which costs least where they meet anyway, at the lookup.
+    // One process takes it later: that wakes the stream's thread, and the loss leaves a core free.
+    std::optional<Prepared> next;
+    if (ranks_.size() > 1) {
+      next = prepare_next(stream, position_.step + 1);
+    }
     seed(Draw::kLayers, position_.step);
     const Output output = model_.forward(*current, /*training=*/true);
-    // Taking a batch wakes the stream's thread, and the loss leaves a core free for it.
-    std::optional<Prepared> next = prepare_next(stream, position_.step + 1);
+    if (ranks_.size() == 1) {
+      next = prepare_next(stream, position_.step + 1);
+    }
     finish_step(*current, output);
     current = std::move(next);
     if (current) {

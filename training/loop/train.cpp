@@ -10,6 +10,7 @@
 #include <nlohmann/json.hpp>
 
 #include "training/data/spec.h"
+#include "training/distributed/core_binding.h"
 #include "training/loop/loop.h"
 #include "training/loop/predictor.h"
 #include "training/loop/spin_governor.h"
@@ -113,6 +114,7 @@ std::string train(const Node& config, const RunFolder& folder, Start start, cons
   }
   const Dataset dataset = open_dataset(config, folder, claim, ranks);
   const SpinGovernor governor;
+  const CoreBinding binding(device.is_cpu() ? ranks : Ranks());
   const Splits splits(dataset, device, ranks);
 
   std::vector<Node> history;

@@ -46,6 +46,13 @@ Values pick(const Values& values, const std::vector<size_t>& positions) {
   return picked;
 }
 
+void update(Embedding embedding, double rate_factor) {
+  if (embedding) {
+    embedding->scale_learning_rates(rate_factor);
+    embedding->apply_gradients();
+  }
+}
+
 NamedTensors prefixed_state(const std::string& prefix, const Embedding& embedding,
                             bool with_slots) {
   NamedTensors state;
@@ -192,19 +199,20 @@ Output Model::infer(const Examples& examples) {
 
 void Model::backward(const at::Tensor& loss) {
   loss.backward();
-  parameters_.average_gradients();
+  parameters_.send_gradients();
 }
 
 void Model::step(double rate_factor, std::optional<double> max_norm) {
-  std::vector<Embedding> all = {inputs_.embedding(), parameters_.embedding()};
-  std::erase_if(all, [](const Embedding& embedding) { return embedding.is_empty(); });
   if (max_norm) {
+    parameters_.receive_gradients();
+    std::vector<Embedding> all = {inputs_.embedding(), parameters_.embedding()};
+    std::erase_if(all, [](const Embedding& embedding) { return embedding.is_empty(); });
     clip_grad_norm_({}, all, *max_norm);
   }
-  for (Embedding& embedding : all) {
-    embedding->scale_learning_rates(rate_factor);
-    embedding->apply_gradients();
-  }
+  // The tables go first, while the layers' gradients may still be on their way.
+  update(inputs_.embedding(), rate_factor);
+  parameters_.receive_gradients();
+  update(parameters_.embedding(), rate_factor);
 }
 
 void Model::share_buffers() const {

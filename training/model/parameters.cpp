@@ -60,7 +60,13 @@ void Parameters::refresh() {
   }
 }
 
-void Parameters::average_gradients() {
+void Parameters::send_gradients() {
+  if (buckets_) {
+    buckets_->send_rest();
+  }
+}
+
+void Parameters::receive_gradients() {
   if (const std::unique_ptr<GradientBuckets> buckets = std::move(buckets_)) {
     buckets->finish();
   }

@@ -22,8 +22,10 @@ class Parameters {
 
   /// Gives every parameter its present value, tied to autograd if that is on.
   void refresh();
-  /// Follows backward, and leaves every rank with the same gradients.
-  void average_gradients();
+  /// Follows backward. Collective.
+  void send_gradients();
+  /// Follows `send_gradients`, and leaves every rank with the same ones.
+  void receive_gradients();
 
   int64_t count() const { return count_; }
   /// Empty for a model without parameters.

@@ -1,10 +1,14 @@
 """Training on several real ranks, against one process on the same batches."""
 
+import contextlib
 import json
 import os
 import re
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -45,6 +49,28 @@ def growth_on_rank(group, folder, arguments):
     before = peak()
     assert run_on_rank(group, folder, arguments) == 0
     return peak() - before
+
+
+def bindings_on_rank(group, folder, arguments, cores):
+    """The cores and policies of a bystander thread during the command, and then after it."""
+
+    def binding():
+        return tuple(sorted(os.sched_getaffinity(0))), os.sched_getscheduler(0)
+
+    all_cores, seen = os.sched_getaffinity(0), set()
+    os.sched_setaffinity(0, cores)
+    launched = {"LOCAL_RANK": str(group.rank()), "LOCAL_WORLD_SIZE": str(group.size())}
+    with mock.patch.dict(os.environ, launched), ThreadPoolExecutor() as threads:
+        command = threads.submit(run_on_rank, group, folder, arguments)
+        while not command.done():
+            seen.add(binding())
+            time.sleep(0.001)
+    after = binding()
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), all_cores)
+    assert command.result() == 0
+    return seen, after
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +149,25 @@ def test_only_the_leader_needs_the_data_files(placed, pool):
     placed.save_config()
     arguments = ["train", str(placed.folder / "config.json"), "--out", str(placed.folder / "run")]
     assert pool.run(run_in_own_folder, 2, folder=placed.folder, arguments=arguments) == [0, 0]
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_that_fill_the_cores_are_bound_while_they_train(placed, pool, device, ranks):
+    cores = tuple(sorted(os.sched_getaffinity(0))[:2])
+    if len(cores) < 2 or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        pytest.skip("needs two cores and the default scheduling policy")
+    placed.save_config()
+    arguments = ["train", "config.json", "--out", "run", "--set=train.threads=1"]
+    found = pool.run(
+        bindings_on_rank, ranks, folder=placed.folder, arguments=arguments, cores=cores
+    )
+    free = cores, os.SCHED_OTHER
+    for rank, (seen, after) in enumerate(found):
+        assert after == free
+        if ranks == len(cores) and device.type == "cpu":
+            assert ((cores[rank],), os.SCHED_BATCH) in seen
+        else:
+            assert seen == {free}
 
 
 def test_layers_on_empty_shares_and_in_several_buckets(placed, compare):
