@@ -23,7 +23,18 @@ class CoreBinding {
   ~CoreBinding();
 
  private:
-  std::optional<cpu_set_t> former_cores_;
+  struct Schedule {
+    cpu_set_t cores{};
+    int policy = SCHED_OTHER;
+
+    static Schedule of(pid_t thread);
+    /// In the threads of this process that have it. A calling program may have given some their
+    /// own.
+    void replace_with(const Schedule& other) const;
+  };
+
+  Schedule free_;
+  std::optional<Schedule> bound_;
 };
 
 }  // namespace sparseloom::training

@@ -30,14 +30,12 @@ bool has_slow_blas() {
 }
 
 /// Several parts for a thread even out the load, but each has sums to clear and add up.
-int64_t parts_for(int64_t rows) {
+int64_t parts_for(LinearShape shape) {
   const int64_t threads = at::get_num_threads();
-  const int64_t most = threads == 1 ? 1 : std::clamp(rows / 256, threads, 4 * threads);
-  return std::clamp<int64_t>(rows / 64, 1, most);
-}
-
-at::Tensor sum_parts(const at::Tensor& parts) {
-  return parts.size(0) == 1 ? parts[0] : parts.sum(0);
+  const int64_t affordable =
+      std::min(shape.rows / 256, kMostWeights / std::max<int64_t>(shape.inputs * shape.outputs, 1));
+  const int64_t most = threads == 1 ? 1 : std::clamp(affordable, threads, 4 * threads);
+  return std::clamp<int64_t>(shape.rows / 64, 1, most);
 }
 
 LinearShape shape_of(const at::Tensor& x, const at::Tensor& weight) {
@@ -63,16 +61,19 @@ struct FusedLinearFunction : torch::autograd::Function<FusedLinearFunction> {
     const at::Tensor& x = saved[0];
     const at::Tensor& weight = saved[1];
     const LinearShape shape = shape_of(x, weight);
-    const int64_t parts = parts_for(shape.rows);
+    const int64_t parts = parts_for(shape);
     const at::Tensor grad_x =
         ctx->needs_input_grad(0) ? empty_output(x.sizes(), x.options()) : at::Tensor();
-    const at::Tensor grad_weights = empty_output({parts, shape.outputs, shape.inputs}, x.options());
+    const at::Tensor grad_weights =
+        empty_output({parts * shape.outputs, shape.inputs}, x.options());
     const at::Tensor grad_biases = at::empty({parts, shape.outputs}, x.options());
     launch_on_cpu(FusedLinearBackwardArgs{
         shape, floats_of(x), floats_of(weight), floats_of(saved[2]),
         floats_of(grads[0].contiguous()), static_cast<float*>(output_of(grad_x)), parts,
         grad_weights.mutable_data_ptr<float>(), grad_biases.mutable_data_ptr<float>()});
-    return {grad_x, sum_parts(grad_weights), sum_parts(grad_biases), {}};
+    const at::Tensor grad_weight =
+        parts == 1 ? grad_weights : grad_weights.unflatten(0, {parts, shape.outputs}).sum(0);
+    return {grad_x, grad_weight, grad_biases.sum(0), {}};
   }
 };
 

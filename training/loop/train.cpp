@@ -113,7 +113,7 @@ std::string train(const Node& config, const RunFolder& folder, Start start, cons
     return finished;
   }
   const Dataset dataset = open_dataset(config, folder, claim, ranks);
-  const SpinGovernor governor;
+  const SpinGovernor governor;  // First, to count the cores as OpenMP did.
   const CoreBinding binding(device.is_cpu() ? ranks : Ranks());
   const Splits splits(dataset, device, ranks);
 

@@ -31,7 +31,8 @@ class Model {
   Output forward(const Prepared& prepared, bool training);
   /// A forward pass that records nothing.
   Output infer(const Examples& examples);
-  /// Collects the gradients of the mean of the ranks' losses.
+  /// Starts to collect the gradients of the mean of the ranks' losses; `step` waits for the
+  /// layers'.
   void backward(const at::Tensor& loss);
   /// Updates tables and layers with what backward collected, at `rate_factor` times their rates.
   void step(double rate_factor, std::optional<double> max_norm);

@@ -196,7 +196,7 @@ void backward_part(const FusedLinearBackwardArgs& args, const Floats* weight, in
 
 template <>
 void run_cpu<kIsa>(const FusedLinearBackwardArgs& args) {
-  const Scratch<Floats> weight = pack_weight(args);
+  const Scratch<Floats> weight = args.grad_x != nullptr ? pack_weight(args) : nullptr;
   const int64_t cost = args.shape.rows / args.parts * args.shape.row_cost();
   parallel_for_pieces(args.parts, 1, cost, [&](int64_t first, int64_t last) {
     for (int64_t part = first; part < last; ++part) {

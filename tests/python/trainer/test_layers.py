@@ -151,7 +151,7 @@ def test_the_interaction_has_the_gradient_of_its_formula(project, fields, dim):
 @pytest.mark.parametrize(
     "units", [[1], [17, 33, 1], [129, 65, 8, 1], [300, 100, 1], [300, 120, 1]], ids=str
 )
-@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("count", [1, 2, 3])
 def test_linear_maps_have_the_gradients_of_their_formula(project, units, count, threads):
     """Around the sizes up to which our CPU kernels take over. The last block is a part block."""
     del project.config["data"]["valid"]

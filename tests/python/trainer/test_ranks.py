@@ -162,12 +162,12 @@ def test_ranks_that_fill_the_cores_are_bound_while_they_train(placed, pool, devi
         bindings_on_rank, ranks, folder=placed.folder, arguments=arguments, cores=cores
     )
     free = cores, os.SCHED_OTHER
-    for rank, (seen, after) in enumerate(found):
-        assert after == free
-        if ranks == len(cores) and device.type == "cpu":
-            assert ((cores[rank],), os.SCHED_BATCH) in seen
-        else:
-            assert seen == {free}
+    assert [after for _, after in found] == [free] * ranks
+    bound = sorted(own for seen, _ in found for own, policy in seen if policy == os.SCHED_BATCH)
+    if ranks == len(cores) and device.type == "cpu":
+        assert [own for own in bound if own != cores] == [(core,) for core in cores]
+    else:
+        assert [seen for seen, _ in found] == [{free}] * ranks
 
 
 def test_layers_on_empty_shares_and_in_several_buckets(placed, compare):
