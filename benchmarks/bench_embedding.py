@@ -32,6 +32,8 @@ from harness import (
 )
 
 CALLS = 4
+# These steps wait for memory, which a shared host slows down for seconds at a time.
+ROUNDS = 40
 THREADS = (1, 2)
 # Pipelining saves only work on ids, which is little of a step unless there are many for each row.
 LONG_BAGS = Workload(tables=4, rows=250_000, dim=16, batch=2048, ids_per_example=100)
@@ -117,13 +119,13 @@ def repeated(call: Call) -> Call:
     return run
 
 
-def compare(work: str, contenders: dict[str, Call], target: float | None, rounds: int = 7) -> None:
+def compare(work: str, contenders: dict[str, Call], target: float | None) -> None:
     """Each contender makes CALLS calls, so that asking another process costs next to nothing."""
     # That process's idle threads spin for a while, on the cores that the next contender needs.
     pause = 0.05 if "FBGEMM" in contenders else 0
     for count in THREADS:
         with threads(count):
-            best = best_times(contenders, rounds, pause=pause)
+            best = best_times(contenders, ROUNDS, pause=pause)
         times = {name: seconds / CALLS for name, seconds in best.items()}
         print_comparison(f"{work}, {count} thread{'s' * (count > 1)}", times, target)
 
@@ -143,7 +145,7 @@ def against_torch(name: str, work: Workload, device: str) -> None:
             torch.testing.assert_close(table, bag.weight.detach(), atol=1e-4, rtol=0)
         contenders = {"ours": repeated(ours.step), "nn.EmbeddingBag": repeated(plain.step)}
         target = 5 if device != "cpu" else 12 if work.ids_per_example == 1 else 8
-        compare(f"{name}, {label}", contenders, target, rounds=5)
+        compare(f"{name}, {label}", contenders, target)
 
 
 def against_fbgemm(name: str, work: Workload, device: str) -> None:
@@ -165,7 +167,7 @@ def against_fbgemm(name: str, work: Workload, device: str) -> None:
             }
             compare(f"{name} step, row-wise Adagrad", steps, 1.5)
             lookups["FBGEMM"] = partial(ask, "lookup", CALLS)
-        compare(f"{name} lookup", lookups, 1.1, rounds=15)
+        compare(f"{name} lookup", lookups, 1.1)
 
 
 def against_fixed(name: str, work: Workload, device: str) -> None:
