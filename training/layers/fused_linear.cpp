@@ -29,7 +29,7 @@ bool has_slow_blas() {
 #endif
 }
 
-/// Several parts for a thread even out the load, but each has sums to clear and add up.
+/// Several parts for a thread even out the load, but each has sums to write and add up.
 int64_t parts_for(LinearShape shape) {
   const int64_t threads = at::get_num_threads();
   const int64_t affordable =
