@@ -7,19 +7,35 @@
 namespace sparseloom {
 namespace {
 
-std::vector<Route> routes_of(const Batch& batch, std::span<const Layout> layouts) {
-  std::vector<std::vector<const Entries*>> features(layouts.size());
-  for (const Lookup& lookup : batch.lookups) {
+/// Fills in the routes, and the entries of what will be fetched.
+void find_routes(Request& request, std::span<const Table> tables, std::span<const Layout> layouts) {
+  const std::span<Lookup> lookups = request.batch.lookups;
+  std::vector<std::vector<const Entries*>> features(tables.size());
+  for (const Lookup& lookup : lookups) {
     features[lookup.table].push_back(&lookup.entries);
   }
-  std::vector<Route> routes;
-  for (size_t table = 0; table < layouts.size(); ++table) {
+  for (size_t table = 0; table < tables.size(); ++table) {
     const Layout& layout = layouts[table];
-    routes.push_back(layout.is_sharded() && !features[table].empty()
-                         ? route(features[table], layout)
-                         : Route{.counts = std::vector<int64_t>(layout.ranks)});
+    request.routes.push_back(layout.is_sharded() && !features[table].empty()
+                                 ? route(features[table], layout)
+                                 : Route{.counts = std::vector<int64_t>(layout.ranks)});
   }
-  return routes;
+
+  std::vector<size_t> features_seen(tables.size());
+  for (Lookup& lookup : lookups) {
+    const Table& table = tables[lookup.table];
+    Entries& fetched = request.fetched.emplace_back().entries;
+    if (!table.shard()) {
+      continue;
+    }
+    const Route& route = request.routes[lookup.table];
+    const at::Tensor& positions = route.positions[features_seen[lookup.table]++];
+    fetched = {positions.to(table.device()), lookup.entries.offsets, lookup.entries.weights};
+    // Otherwise there are keys that this feature did not read, and must not give a gradient.
+    if (route.positions.size() == 1 && !table.config().dynamic) {
+      lookup.rank_by(positions, route.keys, table);
+    }
+  }
 }
 
 /// Writes the rows that each rank asked for into its sections of `replies`.
@@ -35,12 +51,13 @@ void answer(std::span<const Table> tables, const Parcel& keys, const Parcel& rep
 
 }  // namespace
 
-Request Shards::request(at::Device device, c10::function_ref<Batch()> prepare) {
+Request Shards::request(at::Device device, std::span<const Table> tables,
+                        c10::function_ref<Batch()> prepare) {
   Request request;
   try {
     request.batch = prepare();
     check(device);  // A GPU reports bad ids late, and they must not travel.
-    request.routes = routes_of(request.batch, plan_.layouts);
+    find_routes(request, tables, plan_.layouts);
   } catch (const c10::Error& error) {
     refuse(error.what_without_backtrace());
     throw;
@@ -48,14 +65,13 @@ Request Shards::request(at::Device device, c10::function_ref<Batch()> prepare) {
     refuse(error.what());
     throw;
   }
-  const size_t tables = request.routes.size();
   const bool sends_any = std::ranges::any_of(request.routes, [](const Route& route) {
     return route.keys.defined() && route.keys.numel() > 0;
   });
   std::vector<Header> to_each = blank_headers();
   for (int64_t rank = 0; rank < channel_.ranks(); ++rank) {
     to_each[rank].sends_any = sends_any;
-    for (size_t table = 0; table < tables; ++table) {
+    for (size_t table = 0; table < tables.size(); ++table) {
       to_each[rank].counts[table] = request.routes[table].counts[rank];
     }
   }
@@ -67,13 +83,13 @@ Request Shards::request(at::Device device, c10::function_ref<Batch()> prepare) {
   }
 
   const auto parcel_for = [&](const std::vector<Header>& headers) {
-    return Parcel(channel_.ranks(), tables, channel_.device_for(device),
+    return Parcel(channel_.ranks(), tables.size(), channel_.device_for(device),
                   [&](int64_t rank, size_t table) {
                     return Parcel::Section{{headers[rank].counts[table]}, at::kLong};
                   });
   };
   Parcel outgoing = parcel_for(to_each);
-  for (size_t table = 0; table < tables; ++table) {
+  for (size_t table = 0; table < tables.size(); ++table) {
     outgoing.fill(table, request.routes[table].keys);
   }
   for (const Header& header : from_each) {
@@ -93,8 +109,7 @@ void Shards::refuse(std::string reason) {
   share_refusal(roll_call(Call::Lookup, to_each), reason);
 }
 
-std::vector<at::Tensor> Shards::look_up(at::Device device, std::span<const Table> tables,
-                                        Request& request) {
+void Shards::fetch(at::Device device, std::span<const Table> tables, Request& request) {
   const at::NoGradGuard no_grad;
   std::optional<Parcel> replies;
   if (request.keys) {
@@ -114,31 +129,16 @@ std::vector<at::Tensor> Shards::look_up(at::Device device, std::span<const Table
     channel_.send(outgoing, *replies, sent_.activations)();
   }
 
-  LookupJobs jobs;
-  std::vector<at::Tensor> outputs;
-  std::vector<at::Tensor> fetched(tables.size());
-  std::vector<size_t> features_seen(tables.size());
-  for (Lookup& lookup : request.batch.lookups) {
-    const Table& table = tables[lookup.table];
-    outputs.push_back(empty_output(lookup.rows_shape, table.math_options()));
-    if (!table.shard()) {
-      table.find_rows(lookup.entries);
-      jobs.add(lookup.entries.view(), table.config().combiner, table.weights(), outputs.back());
-      continue;
+  std::vector<at::Tensor> by_table(tables.size());
+  for (size_t i = 0; i < request.fetched.size(); ++i) {
+    const size_t index = request.batch.lookups[i].table;
+    const Table& table = tables[index];
+    if (table.shard() && !by_table[index].defined()) {
+      by_table[index] =
+          replies ? replies->joined(index).to(table.device()) : table.weights().narrow(0, 0, 0);
     }
-    at::Tensor& rows = fetched[lookup.table];
-    if (!rows.defined()) {
-      rows = replies ? replies->joined(lookup.table).to(table.device())
-                     : table.weights().narrow(0, 0, 0);
-    }
-    at::Tensor& positions = request.routes[lookup.table].positions[features_seen[lookup.table]++];
-    positions = positions.to(table.device());
-    BagsView bags = lookup.entries.view();
-    bags.rows = positions.const_data_ptr<int64_t>();
-    jobs.add(bags, table.config().combiner, rows, outputs.back());
+    request.fetched[i].rows = by_table[index];
   }
-  jobs.launch();
-  return outputs;
 }
 
 }  // namespace sparseloom

@@ -16,9 +16,10 @@ namespace sparseloom {
 /// A batch whose keys are on their way to their owners.
 struct Request {
   Batch batch;
-  std::vector<Route> routes;   // for each table
-  Numbers asked;               // by each rank, how many keys of each table
-  std::optional<Parcel> keys;  // that they asked for; nothing if no rank needs any from a shard
+  std::vector<Fetched> fetched;  // for each lookup; `fetch` brings the rows
+  std::vector<Route> routes;     // for each table
+  Numbers asked;                 // by each rank, how many keys of each table
+  std::optional<Parcel> keys;    // that they asked for; nothing if no rank needs any from a shard
   std::function<void()> wait_for_keys;
 };
 
@@ -36,12 +37,11 @@ class Shards {
   std::vector<Table> make_tables(std::vector<TableConfig> configs);
 
   /// If `prepare` throws on any rank, this throws on all. `device` is the module's.
-  Request request(at::Device device, c10::function_ref<Batch()> prepare);
+  Request request(at::Device device, std::span<const Table> tables,
+                  c10::function_ref<Batch()> prepare);
   /// Stands in for `request`, which throws on the other ranks.
   void refuse(std::string reason);
-  /// Like `sparseloom::look_up`.
-  std::vector<at::Tensor> look_up(at::Device device, std::span<const Table> tables,
-                                  Request& request);
+  void fetch(at::Device device, std::span<const Table> tables, Request& request);
 
   at::Tensor gradient_norm(std::span<const Table> tables, Gradients& gradients,
                            const at::Tensor& variable, double p);

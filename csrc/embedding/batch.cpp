@@ -53,10 +53,9 @@ IdMode id_mode(const TableConfig& config) {
 }
 
 /// Whether one thread can gather and sum these within its cache.
-bool can_be_ranked(const Table& table, const Bags& bags) {
+bool can_be_ranked(const Table& table, int64_t entries) {
   constexpr int64_t kMostElements = int64_t{1} << 19;
-  return table.device().is_cpu() && !bags.offsets.defined() && bags.ids.numel() > 0 &&
-         bags.ids.numel() <= kMostElements / table.config().dim;
+  return table.device().is_cpu() && entries > 0 && entries <= kMostElements / table.config().dim;
 }
 
 /// Whether a bit for each row costs little beside the work on so many entries.
@@ -148,8 +147,9 @@ Lookup::Lookup(const Feature& feature, const Table& source, const Bags& bags, Ro
   const at::Device device = source.device();
   // A dynamic table may grow before an enqueued batch is looked up, so `look_up` asks again.
   const bool asks_again = source.config().dynamic && needed != RowsNeeded::InBackward;
-  if (needed != RowsNeeded::AtOnce && needed != RowsNeeded::ByShards &&
-      can_be_ranked(source, bags) && (asks_again || has_few_rows(source, bags.ids.numel()))) {
+  if (needed != RowsNeeded::AtOnce && needed != RowsNeeded::ByShards && !bags.offsets.defined() &&
+      can_be_ranked(source, bags.ids.numel()) &&
+      (asks_again || has_few_rows(source, bags.ids.numel()))) {
     ranks = empty_output({bags.ids.numel()}, at::kInt);
     may_outgrow_ranks = asks_again;
   }
@@ -227,6 +227,14 @@ at::Tensor Lookup::finish(const at::Tensor& rows, Combiner combiner) const {
   return pooled.unflatten(0, differentiable->shape);
 }
 
+void Lookup::rank_by(const at::Tensor& positions, const at::Tensor& distinct_rows,
+                     const Table& source) {
+  if (!entries.offsets.defined() && !differentiable && can_be_ranked(source, positions.numel())) {
+    ranks = positions.to(at::kInt);
+    entries = {.rows = distinct_rows, .are_distinct = true};
+  }
+}
+
 void LookupJobs::add(const BagsView& bags, Combiner combiner, const at::Tensor& rows,
                      const at::Tensor& out, DistinctRows* distinct) {
   by_device_[rows.device()].push_back({bags, combiner, dtype_of(rows), input_of(rows), rows.size(0),
@@ -239,20 +247,27 @@ void LookupJobs::launch() const {
   }
 }
 
-std::vector<at::Tensor> look_up(std::span<const Table> tables, std::span<Lookup> lookups) {
+std::vector<at::Tensor> look_up(std::span<const Table> tables, std::span<Lookup> lookups,
+                                std::span<const Fetched> fetched) {
   std::vector<at::Tensor> outputs;
   outputs.reserve(lookups.size());
   std::vector<Ranking> rankings;
   rankings.reserve(lookups.size());  // The jobs point into it.
   LookupJobs jobs;
-  for (Lookup& lookup : lookups) {
+  for (size_t i = 0; i < lookups.size(); ++i) {
+    Lookup& lookup = lookups[i];
     const Table& table = tables[lookup.table];
+    const at::Tensor& out =
+        outputs.emplace_back(empty_output(lookup.rows_shape, table.math_options()));
+    if (table.shard()) {
+      jobs.add(fetched[i].entries.view(), table.config().combiner, fetched[i].rows, out);
+      continue;
+    }
     table.find_rows(lookup.entries);
     if (lookup.may_outgrow_ranks && !has_few_rows(table, lookup.ranks.numel())) {
       lookup.ranks.reset();
     }
-    outputs.push_back(empty_output(lookup.rows_shape, table.math_options()));
-    jobs.add(lookup.entries.view(), table.config().combiner, table.weights(), outputs.back(),
+    jobs.add(lookup.entries.view(), table.config().combiner, table.weights(), out,
              lookup.ranks.defined() ? rankings.emplace_back(lookup, table).distinct() : nullptr);
   }
   jobs.launch();

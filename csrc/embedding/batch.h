@@ -19,7 +19,7 @@ enum class RowsNeeded {
   InBackward,  // or at once, if the lookup ranks them
   Later,       // by a later call
   Background,  // later, and they may be left for `BackgroundWork` to fill in
-  ByShards,    // later, and never ranked
+  ByShards,    // at once for their owners, and later too; the lookup does not rank them
 };
 
 /// Turns one feature's ids into rows.
@@ -39,6 +39,8 @@ struct Lookup {
 
   /// The feature's activations, from the `rows_shape` tensor that the kernel gave.
   at::Tensor finish(const at::Tensor& rows, Combiner combiner) const;
+  /// Takes these as `ranks` and `entries` if it can be ranked, and so spares backward a merge.
+  void rank_by(const at::Tensor& positions, const at::Tensor& distinct_rows, const Table& table);
 
   std::string name;
   size_t table;
@@ -68,8 +70,15 @@ class LookupJobs {
   std::unordered_map<at::Device, std::vector<LookupJob>> by_device_;
 };
 
-/// The results are fresh tensors, in the order of `lookups`.
-std::vector<at::Tensor> look_up(std::span<const Table> tables, std::span<Lookup> lookups);
+/// What a lookup reads in place of a sharded table.
+struct Fetched {
+  at::Tensor rows;  // [distinct, dim], from their owners
+  Entries entries;  // in those
+};
+
+/// The results are fresh tensors, in the order of `lookups`. So is `fetched`, if it is needed.
+std::vector<at::Tensor> look_up(std::span<const Table> tables, std::span<Lookup> lookups,
+                                std::span<const Fetched> fetched = {});
 
 class BackgroundWork;
 

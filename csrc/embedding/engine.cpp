@@ -161,8 +161,7 @@ Request EmbeddingEngine::request(const Features& inputs, RowsNeeded needed) cons
   if (!shards) {
     return {prepare(inputs, needed)};
   }
-  // The rows must be known now, to be sent to their owners.
-  return shards->request(variable_.device(), [&] { return prepare(inputs, RowsNeeded::ByShards); });
+  return shards->request(variable_.device(), tables, [&] { return prepare(inputs, needed); });
 }
 
 Batch EmbeddingEngine::prepare(const Features& inputs, RowsNeeded needed) const {
@@ -172,7 +171,11 @@ Batch EmbeddingEngine::prepare(const Features& inputs, RowsNeeded needed) const 
     const auto found = features_.find(name);
     TORCH_CHECK(found != features_.end(), "Embedding has no feature \"", name, "\"; it has ",
                 list_names(features_, [](const auto& item) { return item.first; }));
-    batch.lookups.emplace_back(found->second, tables[found->second.table], bags, needed);
+    const Table& table = tables[found->second.table];
+    // Ranks merge a dynamic table's gradients by id, and count its sightings.
+    const bool is_routed = table.shard() || (shards && table.config().dynamic);
+    batch.lookups.emplace_back(found->second, table, bags,
+                               is_routed ? RowsNeeded::ByShards : needed);
   }
   return batch;
 }
@@ -182,8 +185,10 @@ NamedTensors EmbeddingEngine::activations_of(Request request, bool is_training) 
   if (batch.background) {
     batch.background->wait_for_rows();
   }
-  variable_list rows = shards ? shards->look_up(variable_.device(), tables, request)
-                              : look_up(tables, batch.lookups);
+  if (shards) {
+    shards->fetch(variable_.device(), tables, request);
+  }
+  variable_list rows = look_up(tables, batch.lookups, request.fetched);
   if (records(is_training)) {
     record(batch, rows);
   }

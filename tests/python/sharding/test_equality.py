@@ -162,6 +162,35 @@ def test_ranks_may_use_different_features_or_none(group, placement):
 
 
 @every_placement
+@pytest.mark.parametrize("name", ["plain", "sequence", "unpooled"])
+@pytest.mark.parametrize("enqueues", [False, True])
+def test_the_only_feature_of_a_table(group, placement, name, enqueues):
+    emb, single = build_pair(placement, group, ADAGRAD)
+    for module in (emb, single):
+        for step in range(6):
+            batch = {name: batch_of(step, module.process_group)[name]}
+            if enqueues:
+                module.enqueue(batch)
+            loss_of(
+                module.dequeue() if enqueues else module(batch), module.process_group
+            ).backward()
+            if step % 3 != 1:  # Some steps have two passes.
+                sl.clip_grad_norm_(module, 0.5)
+                module.apply_gradients()
+    assert_same_tables(emb, single)
+
+
+@every_placement
+def test_a_batch_of_padding_changes_no_row(group, placement):
+    emb, untrained = build_pair(placement, group, ADAGRAD)
+    found = emb({"plain": torch.full((4,), 30)})["plain"]
+    found.sum().backward()
+    emb.apply_gradients()
+    assert not found.any()
+    assert emb.local_shard("movies").equal(untrained.table("movies")[emb.local_ids("movies")])
+
+
+@every_placement
 def test_weights_get_their_gradients(group, placement):
     gradients = []
     for module in build_pair(placement, group):
