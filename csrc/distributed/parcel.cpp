@@ -1,6 +1,7 @@
 #include <ATen/Functions.h>
 #include <ATen/OpMathType.h>
 #include <sparseloom/core/launch.h>
+#include <sparseloom/core/parallel.h>
 #include <sparseloom/distributed/parcel.h>
 #include <sparseloom/embedding/batch.h>
 
@@ -10,17 +11,27 @@ namespace {
 /// Enough for every dtype, and for a GPU's vector loads.
 constexpr int64_t kAlignment = 16;
 
+void copy_bytes(const std::byte* from, int64_t count, std::byte* to) {
+  parallel_for(ceil_div(count, kAlignment), 1, [&](int64_t begin, int64_t end) {
+    std::copy(from + begin * kAlignment, from + std::min(end * kAlignment, count),
+              to + begin * kAlignment);
+  });
+}
+
 }  // namespace
 
+int64_t Parcel::Section::bytes() const {
+  return c10::multiply_integers(sizes) * static_cast<int64_t>(c10::elementSize(dtype));
+}
+
 Parcel::Parcel(int64_t ranks, size_t sections, at::Device device, Describe describe)
-    : sections_per_rank_(sections), bytes_by_rank_(ranks) {
+    : ranks_(ranks), sections_per_rank_(sections), bytes_by_rank_(ranks) {
+  sections_.reserve(ranks * sections);
   int64_t total = 0;
   for (int64_t rank = 0; rank < ranks; ++rank) {
     for (size_t index = 0; index < sections; ++index) {
       const Section& section = sections_.emplace_back(describe(rank, index));
-      const auto width = static_cast<int64_t>(c10::elementSize(section.dtype));
-      const int64_t bytes =
-          ceil_div(c10::multiply_integers(section.sizes) * width, kAlignment) * kAlignment;
+      const int64_t bytes = ceil_div(section.bytes(), kAlignment) * kAlignment;
       starts_.push_back(total);
       bytes_by_rank_[rank] += bytes;
       total += bytes;
@@ -30,7 +41,7 @@ Parcel::Parcel(int64_t ranks, size_t sections, at::Device device, Describe descr
 }
 
 at::Tensor Parcel::section(int64_t rank, size_t index) const {
-  const size_t position = rank * sections_per_rank_ + index;
+  const size_t position = position_of(rank, index);
   const auto& [sizes, dtype] = sections_[position];
   const auto width = static_cast<int64_t>(c10::elementSize(dtype));
   // Not a chain of views, which would cost more than copying a small section.
@@ -43,33 +54,66 @@ at::Tensor Parcel::section(int64_t rank, size_t index) const {
 
 std::vector<at::Tensor> Parcel::sections_with_rows(size_t index) const {
   std::vector<at::Tensor> found;
-  for (int64_t rank = 0; rank < std::ssize(bytes_by_rank_); ++rank) {
-    if (sections_[rank * sections_per_rank_ + index].sizes.front() > 0) {
+  for (int64_t rank = 0; rank < ranks_; ++rank) {
+    if (rows_of(rank, index) > 0) {
       found.push_back(section(rank, index));
     }
   }
   return found;
 }
 
+std::span<std::byte> Parcel::host_bytes(int64_t rank, size_t index) const {
+  const size_t position = position_of(rank, index);
+  return {static_cast<std::byte*>(bytes_.mutable_data_ptr()) + starts_[position],
+          static_cast<size_t>(sections_[position].bytes())};
+}
+
+Parcel::Section Parcel::whole(size_t index) const {
+  Section all = sections_[index];
+  for (int64_t rank = 1; rank < ranks_; ++rank) {
+    all.sizes.front() += rows_of(rank, index);
+  }
+  return all;
+}
+
 at::Tensor Parcel::joined(size_t index) const {
-  const std::vector<at::Tensor> sections = sections_with_rows(index);
-  if (sections.size() <= 1) {
-    return sections.empty() ? section(0, index) : sections.front();
+  const auto [sizes, dtype] = whole(index);
+  for (int64_t rank = 0; rank < ranks_; ++rank) {
+    if (rows_of(rank, index) == sizes.front()) {
+      return section(rank, index);
+    }
   }
-  std::vector<int64_t> sizes = sections.front().sizes().vec();
-  for (const at::Tensor& each : std::span(sections).subspan(1)) {
-    sizes.front() += each.size(0);
+  at::Tensor all = empty_output(sizes, bytes_.options().dtype(dtype));
+  if (!bytes_.is_cpu()) {
+    return at::cat_out(all, sections_with_rows(index));
   }
-  at::Tensor all = empty_output(sizes, sections.front().options());
-  return at::cat_out(all, sections);
+  auto* next = static_cast<std::byte*>(all.mutable_data_ptr());
+  for (int64_t rank = 0; rank < ranks_; ++rank) {
+    const std::span<std::byte> own = host_bytes(rank, index);
+    copy_bytes(own.data(), std::ssize(own), next);
+    next += own.size();
+  }
+  return all;
 }
 
 void Parcel::fill(size_t index, const at::Tensor& source) const {
-  const std::vector<at::Tensor> sections = sections_with_rows(index);
-  if (!sections.empty()) {
-    std::vector<int64_t> sizes(sections.size());
-    std::ranges::transform(sections, sizes.begin(), [](const auto& each) { return each.size(0); });
-    at::_foreach_copy_(sections, source.to(sections.front().options()).split_with_sizes(sizes));
+  const auto [sizes, dtype] = whole(index);
+  if (sizes.front() == 0) {
+    return;
+  }
+  TORCH_INTERNAL_ASSERT(source.sizes() == sizes);
+  const at::Tensor rows = source.to(bytes_.device(), dtype).contiguous();
+  if (!bytes_.is_cpu()) {
+    const std::vector<at::Tensor> sections = sections_with_rows(index);
+    std::vector<int64_t> counts(sections.size());
+    std::ranges::transform(sections, counts.begin(), [](const auto& each) { return each.size(0); });
+    return at::_foreach_copy_(sections, rows.split_with_sizes(counts));
+  }
+  const auto* next = static_cast<const std::byte*>(rows.const_data_ptr());
+  for (int64_t rank = 0; rank < ranks_; ++rank) {
+    const std::span<std::byte> own = host_bytes(rank, index);
+    copy_bytes(next, std::ssize(own), own.data());
+    next += own.size();
   }
 }
 

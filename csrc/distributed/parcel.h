@@ -1,8 +1,10 @@
 #pragma once
 
+#include <ATen/core/DimVector.h>
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
 
+#include <span>
 #include <vector>
 
 namespace sparseloom {
@@ -13,8 +15,10 @@ namespace sparseloom {
 class Parcel {
  public:
   struct Section {
-    std::vector<int64_t> sizes;
+    at::DimVector sizes;
     at::ScalarType dtype;
+
+    int64_t bytes() const;
   };
   using Describe = c10::function_ref<Section(int64_t rank, size_t index)>;
 
@@ -35,8 +39,17 @@ class Parcel {
  private:
   friend class Channel;
 
+  size_t position_of(int64_t rank, size_t index) const { return rank * sections_per_rank_ + index; }
+  int64_t rows_of(int64_t rank, size_t index) const {
+    return sections_[position_of(rank, index)].sizes.front();
+  }
+  /// Of the sections end to end.
+  Section whole(size_t index) const;
   std::vector<at::Tensor> sections_with_rows(size_t index) const;
+  /// In host memory, `fill` and `joined` copy these, since views and ops would cost more than that.
+  std::span<std::byte> host_bytes(int64_t rank, size_t index) const;
 
+  int64_t ranks_;
   size_t sections_per_rank_;
   std::vector<Section> sections_;
   std::vector<int64_t> starts_;  // of each section, in bytes

@@ -37,14 +37,16 @@ Route deduplicate(std::span<const Entries* const> features, bool is_dynamic) {
                           .groups = &groups,
                           .ids = static_cast<const int64_t*>(input_of(all_ids))});
 
-  const at::Tensor keys = at::empty({groups.count}, at::kLong);
-  const at::Tensor positions = at::empty({entries}, at::kLong);
+  const at::Tensor keys = empty_output({groups.count}, at::kLong);
+  const at::Tensor positions = empty_output({entries}, at::kLong);
   std::copy_n(groups.rows.get(), groups.count, keys.mutable_data_ptr<int64_t>());
   int64_t next_single = groups.repeated;
   std::transform(groups.group_of.get(), groups.group_of.get() + entries,
                  positions.mutable_data_ptr<int64_t>(),
                  [&](int32_t group) { return group == Groups::kAlone ? next_single++ : group; });
-  return {.keys = keys, .positions = positions.split_with_sizes(sizes)};
+  return {
+      .keys = keys,
+      .positions = sizes.size() == 1 ? std::vector{positions} : positions.split_with_sizes(sizes)};
 }
 
 }  // namespace
@@ -59,12 +61,16 @@ Grouping group_by_owner(const at::Tensor& keys, const Layout& layout) {
   if (!keys.is_cpu()) {
     return group_by_owner_composed(keys, layout);
   }
-  Grouping result{at::empty_like(keys), std::vector<int64_t>(layout.ranks)};
+  Grouping result{.counts = std::vector<int64_t>(layout.ranks)};
   std::vector<int64_t> owners;
   owners.reserve(keys.numel());
   for (const int64_t key : span_of(keys)) {
     ++result.counts[owners.emplace_back(layout.owner_of(key))];
   }
+  if (std::ranges::is_sorted(owners)) {
+    return result;
+  }
+  result.order = empty_output(keys.sizes(), at::kLong);
   std::vector<int64_t> cursors(layout.ranks);
   std::exclusive_scan(result.counts.begin(), result.counts.end(), cursors.begin(), int64_t{0});
   const std::span<int64_t> order = span_of(result.order);
@@ -91,7 +97,8 @@ Route route(std::span<const Entries* const> features, const Layout& layout) {
   if (!grouping.order.defined()) {
     return result;
   }
-  const at::Tensor unordered = std::exchange(result.keys, at::empty_like(result.keys));
+  const at::Tensor unordered =
+      std::exchange(result.keys, empty_output(result.keys.sizes(), at::kLong));
   const std::span<int64_t> before = span_of(unordered);
   const std::span<int64_t> after = span_of(result.keys);
   const std::span<int64_t> order = span_of(grouping.order);

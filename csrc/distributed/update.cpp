@@ -26,11 +26,14 @@ const at::Tensor& keys_of(const Piece& piece) {
   return piece.entries.ids.defined() ? piece.entries.ids : piece.entries.rows;
 }
 
-void pack(const Piece& piece, const at::Tensor& order, size_t table, const Parcel& parcel) {
+void pack(const Piece& piece, const Layout& layout, const at::Tensor& order, size_t table,
+          const Parcel& parcel) {
   const auto put = [&](Field field, const at::Tensor& source) {
     const size_t index = table * kFields + field;
-    if (!order.defined()) {
+    if (!layout.is_sharded()) {
       parcel.repeat(index, source);
+    } else if (!order.defined()) {
+      parcel.fill(index, source);
     } else if (field == kValues) {
       parcel.gather(index, source, order.to(source.device()));
     } else {
@@ -97,7 +100,7 @@ std::vector<int64_t> Shards::deliver(Call call, std::span<const Table> tables, G
     Parcel outgoing = parcel_for(to_each);
     for (size_t table = 0; table < tables.size(); ++table) {
       if (const std::optional<Piece> piece = std::exchange(handover.by_table[table], {})) {
-        pack(*piece, groupings[table].order, table, outgoing);
+        pack(*piece, plan_.layouts[table], groupings[table].order, table, outgoing);
       }
     }
     Parcel incoming = parcel_for(from_each);

@@ -1,6 +1,7 @@
 // What needs no process group. The tests with real ranks are in tests/python/sharding.
 #include <ATen/ATen.h>
 #include <gtest/gtest.h>
+#include <sparseloom/distributed/channel.h>
 #include <sparseloom/distributed/parts.h>
 #include <sparseloom/distributed/routing.h>
 
@@ -58,6 +59,27 @@ TEST(Sharding, GroupingMatchesItsTwin) {
   expect_held(keys.index_select(0, found.order), owners_by(found.counts), layout);
   EXPECT_TRUE(found.order.equal(twin.order));
   EXPECT_EQ(found.counts, twin.counts);
+}
+
+TEST(Sharding, KeysThatAreGroupedAlreadyNeedNoOrder) {
+  const Layout layout{.placement = Placement::Rows, .ranks = 3, .units = 30};
+  const Grouping found = group_by_owner(at::tensor({9, 2, 29, 20, 25}, at::kLong), layout);
+  EXPECT_FALSE(found.order.defined());
+  EXPECT_EQ(found.counts, (std::vector<int64_t>{2, 0, 3}));
+}
+
+TEST(Sharding, AParcelGivesBackWhatWasDealtOut) {
+  for (const std::vector<int64_t>& rows : Numbers{{3, 0, 70001}, {0, 5, 0}, {0, 0, 0}}) {
+    const Parcel parcel(3, 2, at::kCPU, [&](int64_t rank, size_t index) {
+      return Parcel::Section{{rows[rank], 3}, index == 0 ? at::kHalf : at::kDouble};
+    });
+    const at::Tensor source = at::randn({3, rows[0] + rows[1] + rows[2]}).t();
+    parcel.fill(0, source);
+    parcel.fill(1, source);
+    EXPECT_TRUE(parcel.joined(0).equal(source.to(at::kHalf)));
+    EXPECT_TRUE(parcel.joined(1).equal(source.to(at::kDouble)));
+    EXPECT_TRUE(parcel.section(1, 1).equal(source.narrow(0, rows[0], rows[1]).to(at::kDouble)));
+  }
 }
 
 TEST(Sharding, BucketsNeverChange) {
