@@ -50,10 +50,8 @@ class RowReader {
   template <typename Use>
   C10_ALWAYS_INLINE bool read(int64_t entry, const Use& use) const {
     prefetch_ahead(rows_ + entry);
-    for (const int64_t ahead : {lookahead_.far, lookahead_.near}) {
-      const int64_t later = rows_[std::min(entry + ahead, last_entry_)];
-      prefetch_row<Into::L2>(table_ + std::max<int64_t>(later, 0) * dim_, dim_);
-    }
+    prefetch_far(row_to_request(entry + lookahead_.far), dim_);
+    prefetch_row<Into::L2>(row_to_request(entry + lookahead_.near), dim_);
     const int64_t row = rows_[entry];
     if (row >= 0) {
       use(table_ + row * dim_);
@@ -62,6 +60,10 @@ class RowReader {
   }
 
  private:
+  C10_ALWAYS_INLINE const T* row_to_request(int64_t entry) const {
+    return table_ + std::max<int64_t>(rows_[std::min(entry, last_entry_)], 0) * dim_;
+  }
+
   const T* table_;
   const int64_t* rows_;
   Lookahead lookahead_;

@@ -9,6 +9,9 @@
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {
 
+/// Processors with AVX-512 also have room for more requests to memory.
+constexpr bool kHasLongQueue = kIsa == Isa::AVX512;
+
 /// How many rows ahead of its use a row is requested from memory. A processor drops a request when
 /// its queue is full, so there are two.
 struct Lookahead {
@@ -18,10 +21,10 @@ struct Lookahead {
 
 template <typename T>
 constexpr Lookahead rows_ahead(int64_t dim) {
-  constexpr int64_t kLinesAhead = 256;
+  constexpr int64_t kLinesAhead = kHasLongQueue ? 256 : 128;
   const int64_t rows =
       std::clamp<int64_t>(kLinesAhead * kCacheLine / (dim * int64_t{sizeof(T)}), 8, 192);
-  return {rows, rows / 4};
+  return {rows, rows / (kHasLongQueue ? 4 : 2)};
 }
 
 /// Calls `body(dim)`, with a constant for the usual widths of float32 rows. A processor overlaps
@@ -51,6 +54,12 @@ C10_ALWAYS_INLINE void prefetch_row(const T* row, Width dim) {
   if constexpr (std::is_integral_v<Width>) {
     prefetch<cache>(row + dim - 1);
   }
+}
+
+/// The far one of a row's two requests. Its first line is enough to have its page translated.
+template <typename T, typename Width>
+C10_ALWAYS_INLINE void prefetch_far(const T* row, Width dim) {
+  kHasLongQueue ? prefetch_row<Into::L2>(row, dim) : prefetch<Into::L2>(row);
 }
 
 template <int count, typename T>

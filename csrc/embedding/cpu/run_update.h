@@ -64,8 +64,8 @@ class RunUpdate {
       const int64_t row = std::exchange(next_row, run.rows[std::min(i + 1, last)]);
       const int64_t weight_row =
           std::exchange(next_weight_row, run.weight_rows[std::min(i + 1, last)]);
-      local.request<Into::L2>(run, std::min(i + lookahead.far, last));
-      local.request<Into::L1>(run, std::min(i + lookahead.near, last));
+      local.request</*is_far=*/true>(run, std::min(i + lookahead.far, last));
+      local.request</*is_far=*/false>(run, std::min(i + lookahead.near, last));
       prefetch_ahead(run.rows + i);
       prefetch_ahead(run.sums[i]);
       local.update_row(row, run.weights + weight_row * local.dim_, run.sums[i]);
@@ -81,15 +81,18 @@ class RunUpdate {
     return slots_[i] + (kRowwise ? row : row * dim_);
   }
 
-  template <Into cache>
+  template <bool is_far>
   C10_ALWAYS_INLINE void request(const Run<M>& run, int64_t position) const {
+    const auto request_row = [this](const M* values) __attribute__((always_inline)) {
+      is_far ? prefetch_far(values, dim_) : prefetch_row<Into::L1>(values, dim_);
+    };
     const int64_t row = run.rows[position];
-    prefetch_row<cache>(run.weights + run.weight_rows[position] * dim_, dim_);
+    request_row(run.weights + run.weight_rows[position] * dim_);
     if constexpr (kRowwise) {
-      prefetch<cache>(slot(0, row));
+      prefetch<is_far ? Into::L2 : Into::L1>(slot(0, row));
     }
     for (int i = 0; i < kElementSlots; ++i) {
-      prefetch_row<cache>(slot(i, row), dim_);
+      request_row(slot(i, row));
     }
   }
 
