@@ -31,9 +31,9 @@ void find_routes(Request& request, std::span<const Table> tables, std::span<cons
     const Route& route = request.routes[lookup.table];
     const at::Tensor& positions = route.positions[features_seen[lookup.table]++];
     fetched = {positions.to(table.device()), lookup.entries.offsets, lookup.entries.weights};
-    // Otherwise there are keys that this feature did not read, and must not give a gradient.
+    // Another feature's keys must get no gradient from this one, and a dynamic table's are no rows.
     if (route.positions.size() == 1 && !table.config().dynamic) {
-      lookup.rank_by(positions, route.keys, table);
+      lookup.maybe_rank_by(positions, route.keys, table);
     }
   }
 }

@@ -12,9 +12,10 @@ namespace {
 constexpr int64_t kAlignment = 16;
 
 void copy_bytes(const std::byte* from, int64_t count, std::byte* to) {
-  parallel_for(ceil_div(count, kAlignment), 1, [&](int64_t begin, int64_t end) {
-    std::copy(from + begin * kAlignment, from + std::min(end * kAlignment, count),
-              to + begin * kAlignment);
+  constexpr int64_t kBytesPerItem = 16;
+  parallel_for(ceil_div(count, kBytesPerItem), 1, [&](int64_t begin, int64_t end) {
+    std::copy(from + begin * kBytesPerItem, from + std::min(end * kBytesPerItem, count),
+              to + begin * kBytesPerItem);
   });
 }
 
@@ -31,6 +32,10 @@ Parcel::Parcel(int64_t ranks, size_t sections, at::Device device, Describe descr
   for (int64_t rank = 0; rank < ranks; ++rank) {
     for (size_t index = 0; index < sections; ++index) {
       const Section& section = sections_.emplace_back(describe(rank, index));
+      const Section& first = sections_[index];
+      TORCH_INTERNAL_ASSERT(section.dtype == first.dtype &&
+                            at::IntArrayRef(section.sizes).slice(1) ==
+                                at::IntArrayRef(first.sizes).slice(1));
       const int64_t bytes = ceil_div(section.bytes(), kAlignment) * kAlignment;
       starts_.push_back(total);
       bytes_by_rank_[rank] += bytes;

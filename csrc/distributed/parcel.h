@@ -10,8 +10,8 @@
 namespace sparseloom {
 
 /// One side of an all-to-all: for each rank the same number of sections, all in one buffer. The
-/// sections of one index are written and read together, in rank order, so that the number of
-/// kernels does not grow with the ranks.
+/// sections of one index differ only in their number of rows. They are written and read together,
+/// in rank order, so that the number of kernels does not grow with the ranks.
 class Parcel {
  public:
   struct Section {

@@ -8,8 +8,8 @@ namespace sparseloom {
 
 /// Some keys, grouped by the rank that holds them.
 struct Grouping {
-  /// The positions of rank 0's keys, then rank 1's, and so on. May be undefined if they are in
-  /// that order already, and is for a replicated table, where every rank has them all.
+  /// The positions of rank 0's keys, then rank 1's, and so on. Undefined for a replicated
+  /// table, and may be undefined if the keys are in that order already.
   at::Tensor order;
   std::vector<int64_t> counts;  // for each rank
 };

@@ -41,6 +41,7 @@ class Shards {
                   c10::function_ref<Batch()> prepare);
   /// Stands in for `request`, which throws on the other ranks.
   void refuse(std::string reason);
+  /// Answers the other ranks, and fills in the rows of `request.fetched`.
   void fetch(at::Device device, std::span<const Table> tables, Request& request);
 
   at::Tensor gradient_norm(std::span<const Table> tables, Gradients& gradients,

@@ -227,8 +227,8 @@ at::Tensor Lookup::finish(const at::Tensor& rows, Combiner combiner) const {
   return pooled.unflatten(0, differentiable->shape);
 }
 
-void Lookup::rank_by(const at::Tensor& positions, const at::Tensor& distinct_rows,
-                     const Table& source) {
+void Lookup::maybe_rank_by(const at::Tensor& positions, const at::Tensor& distinct_rows,
+                           const Table& source) {
   if (!entries.offsets.defined() && !differentiable && can_be_ranked(source, positions.numel())) {
     ranks = positions.to(at::kInt);
     entries = {.rows = distinct_rows, .are_distinct = true};

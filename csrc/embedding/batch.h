@@ -19,7 +19,7 @@ enum class RowsNeeded {
   InBackward,  // or at once, if the lookup ranks them
   Later,       // by a later call
   Background,  // later, and they may be left for `BackgroundWork` to fill in
-  ByShards,    // at once for their owners, and later too; the lookup does not rank them
+  ByShards,    // by `Shards`, now and later, so the lookup does not rank them
 };
 
 /// Turns one feature's ids into rows.
@@ -40,7 +40,8 @@ struct Lookup {
   /// The feature's activations, from the `rows_shape` tensor that the kernel gave.
   at::Tensor finish(const at::Tensor& rows, Combiner combiner) const;
   /// Takes these as `ranks` and `entries` if it can be ranked, and so spares backward a merge.
-  void rank_by(const at::Tensor& positions, const at::Tensor& distinct_rows, const Table& table);
+  void maybe_rank_by(const at::Tensor& positions, const at::Tensor& distinct_rows,
+                     const Table& source);
 
   std::string name;
   size_t table;
@@ -49,8 +50,8 @@ struct Lookup {
   /// Weights that need a gradient. The kernel then only gathers, and `finish` pools in plain ops.
   std::optional<Bags> differentiable;
   std::optional<Resolution> pending_hash;
-  /// If defined, the lookup fills it in as `DistinctRows` says, and leaves only the distinct rows
-  /// in `entries`. Backward then sums the gradients by row in place of copying them.
+  /// If defined, `entries` holds only the distinct rows after the lookup, and this the position of
+  /// each id's row among them. Backward then sums the gradients by row in place of copying them.
   at::Tensor ranks;
   bool may_outgrow_ranks = false;
 
@@ -76,9 +77,10 @@ struct Fetched {
   Entries entries;  // in those
 };
 
-/// The results are fresh tensors, in the order of `lookups`. So is `fetched`, if it is needed.
+/// The results are fresh tensors, in the order of `lookups`. If any table is sharded, `fetched`
+/// has an element for each lookup.
 std::vector<at::Tensor> look_up(std::span<const Table> tables, std::span<Lookup> lookups,
-                                std::span<const Fetched> fetched = {});
+                                std::span<const Fetched> fetched);
 
 class BackgroundWork;
 

@@ -172,10 +172,10 @@ Batch EmbeddingEngine::prepare(const Features& inputs, RowsNeeded needed) const 
     TORCH_CHECK(found != features_.end(), "Embedding has no feature \"", name, "\"; it has ",
                 list_names(features_, [](const auto& item) { return item.first; }));
     const Table& table = tables[found->second.table];
-    // Ranks merge a dynamic table's gradients by id, and count its sightings.
-    const bool is_routed = table.shard() || (shards && table.config().dynamic);
+    // Even a replica of a dynamic table sends sightings with its gradients, which a merge counts.
+    const bool is_for_shards = table.shard() || (shards && table.config().dynamic);
     batch.lookups.emplace_back(found->second, table, bags,
-                               is_routed ? RowsNeeded::ByShards : needed);
+                               is_for_shards ? RowsNeeded::ByShards : needed);
   }
   return batch;
 }

@@ -150,6 +150,9 @@ void update_tables(std::span<Table> tables, std::vector<Pieces> by_table, at::De
 
 void Gradients::collect(const at::Tensor& variable, const Batch& batch,
                         std::span<const at::Tensor> upstream) {
+  // What is kept is later scaled in place, maybe outside the mode that backward runs in.
+  const c10::InferenceMode normal_tensors(false);
+  const at::NoGradGuard no_grad;
   const std::lock_guard lock(mutex_);
   follow_variable(variable);
   refuse_endless_growth();
@@ -208,7 +211,7 @@ at::Tensor Gradients::copy_pieces(const at::Tensor& variable, const Batch& batch
     const bool is_ranked = lookup.ranks.defined();
     const int64_t dim = table.config().dim;
     const int64_t count = is_ranked ? lookup.ranks.numel() : lookup.entries.bags();
-    const bool can_keep = !is_ranked && is_ours_alone(upstream[i]);
+    const bool can_keep = !is_ranked && !upstream[i].is_inference() && is_ours_alone(upstream[i]);
     const at::Tensor& rows = strided.emplace_back(as_rows(upstream[i], count, dim));
     const at::Tensor values =
         can_keep ? rows : empty_output({lookup.entries.bags(), dim}, table.math_options());

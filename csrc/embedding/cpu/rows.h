@@ -12,8 +12,7 @@ inline namespace CPU_CAPABILITY {
 /// Processors with AVX-512 also have room for more requests to memory.
 constexpr bool kHasLongQueue = kIsa == Isa::AVX512;
 
-/// How many rows ahead of its use a row is requested from memory. A processor drops a request when
-/// its queue is full, so there are two.
+/// How many rows ahead of its use a row is requested from memory, which happens twice.
 struct Lookahead {
   int64_t far;
   int64_t near;
@@ -56,10 +55,15 @@ C10_ALWAYS_INLINE void prefetch_row(const T* row, Width dim) {
   }
 }
 
-/// The far one of a row's two requests. Its first line is enough to have its page translated.
+/// The far one of a row's two requests. With a long queue it is for the whole row, since a
+/// processor may drop either request. With a short one it only has the row's page translated.
 template <typename T, typename Width>
 C10_ALWAYS_INLINE void prefetch_far(const T* row, Width dim) {
-  kHasLongQueue ? prefetch_row<Into::L2>(row, dim) : prefetch<Into::L2>(row);
+  if constexpr (kHasLongQueue) {
+    prefetch_row<Into::L2>(row, dim);
+  } else {
+    prefetch<Into::L2>(row);
+  }
 }
 
 template <int count, typename T>

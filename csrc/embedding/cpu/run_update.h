@@ -84,7 +84,11 @@ class RunUpdate {
   template <bool is_far>
   C10_ALWAYS_INLINE void request(const Run<M>& run, int64_t position) const {
     const auto request_row = [this](const M* values) __attribute__((always_inline)) {
-      is_far ? prefetch_far(values, dim_) : prefetch_row<Into::L1>(values, dim_);
+      if constexpr (is_far) {
+        prefetch_far(values, dim_);
+      } else {
+        prefetch_row<Into::L1>(values, dim_);
+      }
     };
     const int64_t row = run.rows[position];
     request_row(run.weights + run.weight_rows[position] * dim_);

@@ -30,13 +30,13 @@ void update_narrow(const TableView& table, int64_t dim, Run<float> run,
   std::vector<int64_t> positions(run.count);
   std::iota(positions.begin(), positions.end(), 0);
   const auto [far, near] = rows_ahead<T>(dim);
-  const auto row_at = [&](int64_t i) {
+  const auto row_to_request = [&](int64_t i) {
     return stored + run.rows[std::min(i, run.known_rows - 1)] * dim;
   };
   for (int64_t i = 0; i < run.count; ++i) {
-    prefetch_far(row_at(i + far), dim);
-    prefetch_row<Into::L2>(row_at(i + near), dim);
-    widen_row(row_at(i), dim, &widened[i * dim]);
+    prefetch_far(row_to_request(i + far), dim);
+    prefetch_row<Into::L2>(row_to_request(i + near), dim);
+    widen_row(stored + run.rows[i] * dim, dim, &widened[i * dim]);
   }
 
   update({run.count, run.rows, run.count, widened.data(), positions.data(), run.sums});
@@ -44,7 +44,7 @@ void update_narrow(const TableView& table, int64_t dim, Run<float> run,
   for (int64_t i = 0; i < run.count; ++i) {
     const uint32_t key = rounding_key(table.seed, *table.step, table.first_row + run.rows[i]);
     float* wide = &widened[i * dim];
-    T* narrow = row_at(i);
+    T* narrow = stored + run.rows[i] * dim;
     for (int32_t column = 0; column < static_cast<int32_t>(dim); ++column) {
       wide[column] = round(wide[column], random_bits_32(key, column));
     }

@@ -181,6 +181,22 @@ def test_the_only_feature_of_a_table(group, placement, name, enqueues):
 
 
 @every_placement
+@pytest.mark.parametrize("name", ["plain", "bags"])
+def test_backward_may_run_in_inference_mode(group, placement, name):
+    emb, single = build_pair(placement, group, ADAGRAD)
+    _, expected = build_pair(placement, group, ADAGRAD)
+    for module in (emb, single, expected):
+        batch = {name: batch_of(0, module.process_group)[name]}
+        loss = loss_of(module(batch), module.process_group)
+        with torch.inference_mode(module is not expected):
+            loss.backward()
+        assert sl.clip_grad_norm_(module, 0.01) > 0.01
+        module.apply_gradients()
+    assert_same_tables(emb, expected)
+    assert_same_tables(single, expected)
+
+
+@every_placement
 def test_a_batch_of_padding_changes_no_row(group, placement):
     emb, untrained = build_pair(placement, group, ADAGRAD)
     found = emb({"plain": torch.full((4,), 30)})["plain"]
