@@ -82,6 +82,18 @@ TEST(Sharding, AParcelGivesBackWhatWasDealtOut) {
   }
 }
 
+// The meta device takes a GPU's path, with shapes but no values.
+TEST(Sharding, AParcelOnAnotherDeviceJoinsItsSections) {
+  const Parcel parcel(3, 1, at::kMeta, [](int64_t rank, size_t /*index*/) {
+    return Parcel::Section{{2 * rank, 3}, at::kHalf};
+  });
+  parcel.fill(0, at::ones({6, 3}));
+  const at::Tensor all = parcel.joined(0);
+  EXPECT_TRUE(all.is_meta());
+  EXPECT_EQ(all.scalar_type(), at::kHalf);
+  EXPECT_EQ(all.sizes(), at::IntArrayRef({6, 3}));
+}
+
 TEST(Sharding, BucketsNeverChange) {
   EXPECT_EQ(bucket_of(0), 236);
   EXPECT_EQ(bucket_of(-1), 29);
