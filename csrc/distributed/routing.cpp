@@ -44,9 +44,7 @@ Route deduplicate(std::span<const Entries* const> features, bool is_dynamic) {
   std::transform(groups.group_of.get(), groups.group_of.get() + entries,
                  positions.mutable_data_ptr<int64_t>(),
                  [&](int32_t group) { return group == Groups::kAlone ? next_single++ : group; });
-  return {
-      .keys = keys,
-      .positions = sizes.size() == 1 ? std::vector{positions} : positions.split_with_sizes(sizes)};
+  return {.keys = keys, .positions = positions.split_with_sizes(sizes)};
 }
 
 }  // namespace
