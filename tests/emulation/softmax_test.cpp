@@ -1,5 +1,7 @@
 #include <sparseloom/sparse/softmax_kernel.h>
 
+#include <sparseloom/sparse/cuda/window.cuh>
+
 #include "patterns.h"
 
 namespace sparseloom::testing {
@@ -27,13 +29,40 @@ void compare_softmax(const TestPattern& pattern, int64_t heads, Dtype dtype = Dt
 }
 
 TEST(Softmax, EveryGroupSize) {
-  for (const int64_t usual : {0, 3, 8, 25, 50}) {
-    compare_softmax(TestPattern(among(usual < 9 ? 1500 : 700, usual, threshold_lengths(1))), 1);
+  for (const int64_t usual : {0, 3, 8, 25}) {
+    compare_softmax(TestPattern(among(usual < 9 ? 1500 : 350, usual, threshold_lengths(2))), 2);
   }
 }
 
 TEST(Softmax, AroundTheRegistersOfABlock) {
-  compare_softmax(TestPattern({4095, 4096, 0, 4097, 6145}, Dtype::Int64), 1);
+  compare_softmax(TestPattern({2047, 2048, 0, 2049, 3073}, Dtype::Int64), 2);
+}
+
+TEST(Softmax, RowsThatEndAnywhereInAWindow) {
+  for (const int64_t length : {1, 15, 16, 17, 511, 512, 513, 1500}) {
+    compare_softmax(TestPattern(Integers(9000 / length, length)), 1);
+  }
+  Integers lengths(400);
+  std::ranges::generate(lengths, [] { return random_below(int64_t{2} << random_below(9)); });
+  for (const Dtype dtype : kFloatingDtypes) {
+    compare_softmax(TestPattern(lengths, Dtype::Int64), 1, dtype);
+  }
+}
+
+TEST(Softmax, AroundTheEndOfAWindow) {
+  constexpr int64_t kWindow = cuda::Window<float>::kEntries;
+  for (const int64_t over : {-1, 0, 1}) {
+    compare_softmax(TestPattern({kWindow + over, 0, 3}), 1);
+    compare_softmax(TestPattern({5, 0, kWindow - 5 + over, 40, 3 * kWindow + over}), 1);
+  }
+}
+
+TEST(Softmax, WindowsOfEmptyRows) {
+  Integers lengths(70'000);
+  lengths[20'000] = 3;
+  lengths[20'002] = 40;
+  lengths[50'000] = 1;
+  compare_softmax(TestPattern(lengths), 1);
 }
 
 TEST(Softmax, Heads) {
@@ -73,6 +102,20 @@ TEST(Softmax, InfinitiesAndNaN) {
     }
   }
   compare_softmax(pattern, kHeads, values);
+}
+
+TEST(Softmax, InfinitiesAndNaNStayInTheirRowOfAWindow) {
+  const TestPattern pattern(Integers(300, 21));
+  Array values = Array::random(Dtype::Float32, pattern.nnz);
+  for (int64_t row = 0; row + 5 < pattern.rows; row += 7) {
+    values.set(pattern.start(row) + random_below(21), NAN);
+    values.set(pattern.start(row + 2) + random_below(21), INFINITY);
+    values.set(pattern.start(row + 3) + random_below(21), -INFINITY);
+    for (int64_t entry = pattern.start(row + 5); entry < pattern.start(row + 6); ++entry) {
+      values.set(entry, -INFINITY);
+    }
+  }
+  compare_softmax(pattern, 1, values);
 }
 
 }  // namespace

@@ -87,7 +87,7 @@ void compare_replays(Union merged, int64_t heads, Dtype dtype = Dtype::Float32) 
 }
 
 TEST(Union, AroundABlockOfThePlanAndOfThreads) {
-  for (const int64_t size : {1, 63, 64, 65, 1023, 1024, 1025}) {
+  for (const int64_t size : {1, 31, 32, 33, 63, 64, 65, 2047, 2048, 2049}) {
     compare_replays(union_of({size}, {size / 2}, size), 1);
     compare_replays(union_of({size / 3}, {size}, size), 1);
   }
@@ -124,7 +124,8 @@ TEST(Merge, Dtypes) {
 }
 
 TEST(Merge, ADamagedPlanStaysInBounds) {
-  const PlanBlock plan[] = {{~uint64_t{0}, ~uint64_t{0}, -70, 3}};
+  // All of A's entries lie before it, and B's last runs over its end.
+  const PlanBlock plan[] = {{~uint64_t{0}, uint64_t{1} << 32 | 1, -70, 3}};
   const Array a = Array::random(Dtype::Float32, 4);
   Array b = Array::random(Dtype::Float32, 4);
   b.set(3, 5);
@@ -133,6 +134,7 @@ TEST(Merge, ADamagedPlanStaysInBounds) {
                     out.data()});
   EXPECT_EQ(out[0], 5);
   EXPECT_EQ(out[1], 0);
+  EXPECT_EQ(out[32], 0);
 }
 
 }  // namespace

@@ -15,7 +15,8 @@ namespace sparseloom::cuda {
 
 constexpr int kWarpBits = 5;
 constexpr int kWarpSize = 1 << kWarpBits;
-constexpr int kBlockSize = 256;
+constexpr int kBlockBits = 8;
+constexpr int kBlockSize = 1 << kBlockBits;
 constexpr int kMaxBlockBits = 9;
 constexpr int kMaxBlockSize = 1 << kMaxBlockBits;
 constexpr int kMaxBlocksY = 65535;
@@ -39,6 +40,7 @@ __device__ inline int64_t thread_index() {
   return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
 }
 __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
+__device__ inline int warp_index() { return threadIdx.x / kWarpSize; }
 
 namespace detail {
 
@@ -56,8 +58,8 @@ struct Call<kernel, std::index_sequence<index...>, Params...> : Parameter<index,
   __device__ void operator()() const { kernel(Parameter<index, Params>::value...); }
 };
 
-template <typename Call>
-__global__ void __launch_bounds__(kMaxBlockSize, 1)
+template <int resident, typename Call>
+__global__ void __launch_bounds__(resident == 0 ? kMaxBlockSize : kBlockSize, std::max(resident, 1))
     entry(const int* skip, const __grid_constant__ Call call) {
   // The flag may be set at any moment, and all threads of a block must agree on it.
   if (skip == nullptr || !__syncthreads_or(*skip)) {
@@ -65,7 +67,7 @@ __global__ void __launch_bounds__(kMaxBlockSize, 1)
   }
 }
 
-template <auto kernel, typename... Params>
+template <auto kernel, int resident, typename... Params>
 void launch_unless(const int* skip, cudaStream_t stream, Grid grid, const Params&... params) {
   using KernelCall = Call<kernel, std::index_sequence_for<Params...>, Params...>;
   static_assert(sizeof(KernelCall) <= 4080, "CUDA passes at most 4 KiB of parameters");
@@ -79,21 +81,24 @@ void launch_unless(const int* skip, cudaStream_t stream, Grid grid, const Params
   config.gridDim = dim3(grid.blocks, grid.blocks_y);
   config.blockDim = dim3(grid.threads);
   config.stream = stream;
-  check_status(cudaLaunchKernelEx(&config, entry<KernelCall>, skip, KernelCall{{params}...}));
+  check_status(
+      cudaLaunchKernelEx(&config, entry<resident, KernelCall>, skip, KernelCall{{params}...}));
 }
 
 }  // namespace detail
 
-/// Queues `kernel(params...)` on every thread of `grid`, which may be empty.
-template <auto kernel, typename... Params>
+/// Queues `kernel(params...)` on every thread of `grid`, which may be empty. A kernel whose
+/// blocks have kBlockSize threads may ask for so few registers that `resident` of them share a
+/// multiprocessor.
+template <auto kernel, int resident = 0, typename... Params>
 void launch(CudaContext& context, Grid grid, const Params&... params) {
-  detail::launch_unless<kernel>(context.flag.is_set, context.stream, grid, params...);
+  detail::launch_unless<kernel, resident>(context.flag.is_set, context.stream, grid, params...);
 }
 
 /// For a kernel that is safe on any indices, and whose result is needed even after a fault.
 template <auto kernel, typename... Params>
 void launch_despite_faults(CudaContext& context, Grid grid, const Params&... params) {
-  detail::launch_unless<kernel>(nullptr, context.stream, grid, params...);
+  detail::launch_unless<kernel, 0>(nullptr, context.stream, grid, params...);
 }
 
 }  // namespace sparseloom::cuda

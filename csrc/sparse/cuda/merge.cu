@@ -1,5 +1,5 @@
 // Neighbouring lanes take neighbouring heads, then neighbouring entries of the union, so both
-// inputs are read in order. Each thread takes kSteps entries, whose loads are in flight together.
+// inputs are read in order. Each thread takes several entries, whose loads are in flight together.
 #include <sparseloom/sparse/merge_kernel.h>
 
 #include <sparseloom/core/cuda/dtype.cuh>
@@ -9,47 +9,118 @@ namespace sparseloom {
 namespace cuda {
 namespace {
 
-constexpr int kSteps = 4;
-constexpr int64_t kAbsent = -1;
-
-/// Where one entry's values start in each array, or kAbsent.
-struct Sources {
-  int64_t out = kAbsent;
-  int64_t a = kAbsent;
-  int64_t b = kAbsent;
+/// Where an entry's values start in one array, if it has them.
+struct Place {
+  bool exists;
+  int64_t start;
 };
 
-/// A place outside its input counts as absent, so a damaged plan does no harm.
-__device__ int64_t source(uint64_t bits, uint64_t start, int bit, uint64_t nnz, int64_t heads) {
-  const uint64_t entry = start + __popcll(bits & ((uint64_t{1} << bit) - 1));
-  return (bits >> bit & 1) != 0 && entry < nnz ? static_cast<int64_t>(entry) * heads : kAbsent;
-}
+/// One input's half of a PlanBlock.
+struct alignas(kPackBytes) Word {
+  static constexpr int kEntries = 32;
 
-__device__ void find_sources(Sources (&sources)[kSteps], const MergeInputs& inputs, int64_t heads,
-                             int width_bits) {
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    const int64_t position = (int64_t{blockIdx.x} * kSteps + step) * kBlockSize + threadIdx.x;
-    const int64_t entry = position >> width_bits;
-    if (entry < inputs.nnz) {
-      const PlanBlock block = inputs.plan[entry / PlanBlock::kEntries];
-      const int bit = static_cast<int>(entry % PlanBlock::kEntries);
-      sources[step] = {entry * heads, source(block.in_a, block.a_start, bit, inputs.a_nnz, heads),
-                       source(block.in_b, block.b_start, bit, inputs.b_nnz, heads)};
+  uint64_t start;
+  uint32_t bits;
+
+  /// One that points outside its input is empty, so a damaged plan does no harm.
+  __device__ static Word of(uint64_t bits, uint64_t start, bool is_upper, uint64_t nnz) {
+    const auto lower = static_cast<uint32_t>(bits);
+    Word word = is_upper ? Word{start + __popc(lower), static_cast<uint32_t>(bits >> kEntries)}
+                         : Word{start, lower};
+    const bool is_inside = word.start <= nnz && word.start + __popc(word.bits) <= nnz;
+    word.bits = is_inside ? word.bits : 0;
+    return word;
+  }
+};
+
+/// A block's part of the plan, decoded once into shared memory. Knowing that there is one head
+/// leaves registers for more steps.
+template <bool one_head>
+class Replay {
+ public:
+  static constexpr int kSteps = one_head ? 8 : 4;
+
+  static Grid grid(const MergeInputs& inputs) {
+    return grid_for(ceil_div(inputs.nnz << lane_bits(inputs.heads), kSteps));
+  }
+
+  /// The whole block must call this.
+  __device__ Replay(const MergeInputs& inputs, int head_bits)
+      : heads_(one_head ? 1 : inputs.heads), width_bits_(one_head ? 0 : head_bits) {
+    const int entries = kSteps * kBlockSize >> width_bits_;
+    first_ = int64_t{blockIdx.x} * entries;
+    count_ = static_cast<int>(std::min<int64_t>(inputs.nnz - first_, entries));
+    if (const int offset = threadIdx.x * Word::kEntries; offset < entries) {
+      const uint64_t entry = first_ + offset;
+      const PlanBlock block =
+          offset < count_ ? inputs.plan[entry / PlanBlock::kEntries] : PlanBlock{};
+      const bool is_upper = entry % PlanBlock::kEntries != 0;
+      words()[threadIdx.x] = {Word::of(block.in_a, block.a_start, is_upper, inputs.a_nnz),
+                              Word::of(block.in_b, block.b_start, is_upper, inputs.b_nnz)};
+    }
+    __syncthreads();
+  }
+
+  template <typename Body>
+  __device__ void for_each_head(const Body& body) const {
+    const int width = 1 << width_bits_;
+#pragma unroll 1
+    for (int64_t head = threadIdx.x & (width - 1); head < heads_; head += width) {
+      body(head);
     }
   }
+
+  __device__ Place out(int step) const {
+    return {static_cast<int>(entry(step)) < count_,
+            (first_ + entry(0) + entry_step(step)) * heads_};
+  }
+  __device__ Place a(int step) const {
+    return place(words()[entry(step) / Word::kEntries].a, step);
+  }
+  __device__ Place b(int step) const {
+    return place(words()[entry(step) / Word::kEntries].b, step);
+  }
+
+ private:
+  struct Words {
+    Word a;
+    Word b;
+  };
+
+  __device__ static Words* words() {
+    __shared__ Words memory[kSteps * kBlockSize / Word::kEntries];
+    return memory;
+  }
+
+  __device__ unsigned entry_step(int step) const { return step * kBlockSize >> width_bits_; }
+  __device__ unsigned entry(int step) const {
+    return (threadIdx.x >> width_bits_) + entry_step(step);
+  }
+
+  __device__ Place place(Word word, int step) const {
+    const uint32_t own = 1U << entry(step) % Word::kEntries;
+    const unsigned before = __popc(word.bits & (own - 1));
+    return {(word.bits & own) != 0, static_cast<int64_t>(word.start + before) * heads_};
+  }
+
+  int64_t heads_;
+  int width_bits_;
+  int64_t first_;
+  int count_;
+};
+
+template <typename T>
+__device__ Math<T> read_or_zero(const void* array, Place place, int64_t head) {
+  return place.exists ? read<T>(array, place.start + head) : Math<T>(0);
 }
 
 template <typename T>
-__device__ Math<T> read_or_zero(const void* array, int64_t start, int64_t head) {
-  return array != nullptr && start != kAbsent ? read<T>(array, start + head) : Math<T>(0);
+__device__ void write_if_present(void* array, Place place, int64_t head, Math<T> value) {
+  if (place.exists) {
+    write<T>(array, place.start + head, value);
+  }
 }
 
-Grid grid_of(const MergeInputs& inputs) {
-  return grid_for(ceil_div(inputs.nnz << lane_bits(inputs.heads), kSteps));
-}
-
-/// Knowing that there is one head saves registers, so that more threads have loads in flight.
 template <typename T, bool one_head>
 __device__ void merge(const MergeArgs& args, int head_bits) {
   using M = Math<T>;
@@ -57,43 +128,38 @@ __device__ void merge(const MergeArgs& args, int head_bits) {
   const MergeInputs& inputs = args.inputs;
   const auto alpha = static_cast<W>(inputs.op == MergeOp::Add ? read<M>(inputs.alpha, 0) : M(0));
   const auto beta = static_cast<W>(inputs.op == MergeOp::Add ? read<M>(inputs.beta, 0) : M(0));
-  const auto combine = [&](const Sources& sources, M a, M b) {
-    switch (inputs.op) {
-      case MergeOp::Add:
-        return static_cast<M>((sources.a != kAbsent ? alpha * static_cast<W>(a) : 0) +
-                              (sources.b != kAbsent ? beta * static_cast<W>(b) : 0));
-      case MergeOp::Maximum:
-        return extremum<MergeOp::Maximum>(a, b);
-      default:
-        return extremum<MergeOp::Minimum>(a, b);
-    }
-  };
-
-  const int64_t heads = one_head ? 1 : inputs.heads;
-  const int width_bits = one_head ? 0 : head_bits;
-  Sources sources[kSteps];
-  find_sources(sources, inputs, heads, width_bits);
-  const int width = 1 << width_bits;
-  for (int64_t head = threadIdx.x & (width - 1); head < heads; head += width) {
+  const Replay<one_head> replay(inputs, head_bits);
+  constexpr int kSteps = Replay<one_head>::kSteps;
+  replay.for_each_head([&](int64_t head) {
     M a[kSteps];
     M b[kSteps];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      a[step] = read_or_zero<T>(inputs.a, sources[step].a, head);
-      b[step] = read_or_zero<T>(inputs.b, sources[step].b, head);
+      a[step] = read_or_zero<T>(inputs.a, replay.a(step), head);
+      b[step] = read_or_zero<T>(inputs.b, replay.b(step), head);
     }
+    const auto write_all = [&](const auto& combine) {
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      if (sources[step].out != kAbsent) {
-        write<T>(args.out, sources[step].out + head, combine(sources[step], a[step], b[step]));
+      for (int step = 0; step < kSteps; ++step) {
+        write_if_present<T>(args.out, replay.out(step), head, combine(step));
       }
+    };
+    if (inputs.op == MergeOp::Add) {
+      write_all([&](int i) {
+        return static_cast<M>((replay.a(i).exists ? alpha * static_cast<W>(a[i]) : 0) +
+                              (replay.b(i).exists ? beta * static_cast<W>(b[i]) : 0));
+      });
+    } else if (inputs.op == MergeOp::Maximum) {
+      write_all([&](int i) { return extremum<MergeOp::Maximum>(a[i], b[i]); });
+    } else {
+      write_all([&](int i) { return extremum<MergeOp::Minimum>(a[i], b[i]); });
     }
-  }
+  });
 }
 
 /// `block_sums` is `[2, blocks]`, and is written only if the factors need gradients.
-template <typename T>
-__device__ void merge_backward(const MergeBackwardArgs& args, int width_bits, Math<T>* block_sums) {
+template <typename T, bool one_head>
+__device__ void merge_backward(const MergeBackwardArgs& args, int head_bits, Math<T>* block_sums) {
   using M = Math<T>;
   const MergeInputs& inputs = args.inputs;
   const bool adds = inputs.op == MergeOp::Add;
@@ -102,34 +168,33 @@ __device__ void merge_backward(const MergeBackwardArgs& args, int width_bits, Ma
   M grad_alpha = 0;
   M grad_beta = 0;
 
-  Sources sources[kSteps];
-  find_sources(sources, inputs, inputs.heads, width_bits);
-  const int width = 1 << width_bits;
-  for (int64_t head = threadIdx.x & (width - 1); head < inputs.heads; head += width) {
+  const Replay<one_head> replay(inputs, head_bits);
+  constexpr int kSteps = Replay<one_head>::kSteps;
+  replay.for_each_head([&](int64_t head) {
     M a[kSteps];
     M b[kSteps];
     M grads[kSteps];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      a[step] = read_or_zero<T>(inputs.a, sources[step].a, head);
-      b[step] = read_or_zero<T>(inputs.b, sources[step].b, head);
-      grads[step] = read_or_zero<T>(args.grad_out, sources[step].out, head);
+      grads[step] = read_or_zero<T>(args.grad_out, replay.out(step), head);
+      a[step] = inputs.a == nullptr ? 0 : read_or_zero<T>(inputs.a, replay.a(step), head);
+      b[step] = inputs.b == nullptr ? 0 : read_or_zero<T>(inputs.b, replay.b(step), head);
     }
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const M grad = grads[step];
-      if (sources[step].a != kAbsent) {
-        grad_alpha += grad * a[step];
-        write<T>(args.grad_a, sources[step].a + head,
-                 adds ? alpha * grad : extremum_gradient(inputs.op, a[step], b[step], grad));
-      }
-      if (sources[step].b != kAbsent) {
-        grad_beta += grad * b[step];
-        write<T>(args.grad_b, sources[step].b + head,
-                 adds ? beta * grad : extremum_gradient(inputs.op, b[step], a[step], grad));
-      }
+      const Place in_a = replay.a(step);
+      const Place in_b = replay.b(step);
+      grad_alpha += in_a.exists ? grad * a[step] : 0;
+      grad_beta += in_b.exists ? grad * b[step] : 0;
+      write_if_present<T>(
+          args.grad_a, in_a, head,
+          adds ? alpha * grad : extremum_gradient(inputs.op, a[step], b[step], grad));
+      write_if_present<T>(
+          args.grad_b, in_b, head,
+          adds ? beta * grad : extremum_gradient(inputs.op, b[step], a[step], grad));
     }
-  }
+  });
   if (args.grad_factors != nullptr) {
     grad_alpha = block_reduce(grad_alpha, Sum());
     grad_beta = block_reduce(grad_beta, Sum());
@@ -154,32 +219,39 @@ __device__ void sum_blocks(const M* block_sums, int64_t blocks, void* grad_facto
   }
 }
 
+template <typename T, bool one_head>
+void launch_merge(const MergeArgs& args, CudaContext& context) {
+  launch<merge<T, one_head>>(context, Replay<one_head>::grid(args.inputs), args,
+                             lane_bits(args.inputs.heads));
+}
+
+template <typename T, bool one_head>
+void launch_merge_backward(const MergeBackwardArgs& args, CudaContext& context) {
+  const Grid grid = Replay<one_head>::grid(args.inputs);
+  const int64_t factors = args.grad_factors == nullptr ? 0 : 2;
+  auto* block_sums = context.scratch<Math<T>>(factors * grid.blocks);
+  launch<merge_backward<T, one_head>>(context, grid, args, lane_bits(args.inputs.heads),
+                                      block_sums);
+  launch<sum_blocks<Math<T>>>(context, {factors, kMaxBlockSize}, block_sums, grid.blocks,
+                              args.grad_factors);
+}
+
 }  // namespace
 }  // namespace cuda
 
 template <>
 void run_cuda(const MergeArgs& args, CudaContext& context) {
-  const cuda::Grid grid = cuda::grid_of(args.inputs);
   cuda::dispatch_all(args.inputs.dtype, [&]<typename T>() {
-    if (args.inputs.heads == 1) {
-      cuda::launch<cuda::merge<T, true>>(context, grid, args, 0);
-    } else {
-      cuda::launch<cuda::merge<T, false>>(context, grid, args, cuda::lane_bits(args.inputs.heads));
-    }
+    args.inputs.heads == 1 ? cuda::launch_merge<T, true>(args, context)
+                           : cuda::launch_merge<T, false>(args, context);
   });
 }
 
 template <>
 void run_cuda(const MergeBackwardArgs& args, CudaContext& context) {
-  const cuda::Grid grid = cuda::grid_of(args.inputs);
-  const int64_t factors = args.grad_factors == nullptr ? 0 : 2;
   cuda::dispatch_floating(args.inputs.dtype, [&]<typename T>() {
-    using M = cuda::Math<T>;
-    M* block_sums = context.scratch<M>(factors * grid.blocks);
-    cuda::launch<cuda::merge_backward<T>>(context, grid, args, cuda::lane_bits(args.inputs.heads),
-                                          block_sums);
-    cuda::launch<cuda::sum_blocks<M>>(context, {factors, cuda::kMaxBlockSize}, block_sums,
-                                      grid.blocks, args.grad_factors);
+    args.inputs.heads == 1 ? cuda::launch_merge_backward<T, true>(args, context)
+                           : cuda::launch_merge_backward<T, false>(args, context);
   });
 }
 

@@ -1,9 +1,10 @@
-// Rows are shared out as in rows.cuh, with a column for each head. A thread keeps its first
-// kGroupSteps elements in registers, so only longer shares are read again.
+// One head is cut into windows (map_windows.cuh). With several, rows are shared out as in rows.cuh,
+// with a column for each head; a thread keeps its first kGroupSteps elements in registers, so only
+// longer shares are read again.
 #include <sparseloom/sparse/softmax_kernel.h>
 
 #include <sparseloom/core/cuda/dtype.cuh>
-#include <sparseloom/sparse/cuda/rows.cuh>
+#include <sparseloom/sparse/cuda/map_windows.cuh>
 
 namespace sparseloom {
 namespace cuda {
@@ -14,6 +15,7 @@ namespace {
 template <typename Load, typename Body>
 __device__ void for_each_uncached(const Share& share, const Load& load, const Body& body) {
   constexpr int kBatch = 4;
+#pragma unroll 1
   for (int64_t step = kGroupSteps; step < share.count; step += kBatch) {
     decltype(load(0)) elements[kBatch]{};
 #pragma unroll
@@ -31,10 +33,37 @@ __device__ void for_each_uncached(const Share& share, const Load& load, const Bo
   }
 }
 
-template <typename T>
+template <typename T, bool log>
 struct Softmax {
   using M = Math<T>;
+  using Values = typename Window<M>::Values;
+  static constexpr int kResident = sizeof(M) == 4 ? 4 : 2;
   SoftmaxArgs args;
+
+  __device__ static M normalizer_of(M total) {
+    return total == 0 ? 0 : log ? std::log(total) : 1 / total;
+  }
+  /// `x` is a shifted score with `log`, and else its power.
+  __device__ static M normalized(M x, M normalizer) {
+    return log ? x - normalizer : x * normalizer;
+  }
+
+  __device__ Values operator()(const Window<M>& window, const std::array<Values, 1>& inputs) const {
+    Values x = inputs[0];
+    const Values shifts = window.reduce(x, Max(), -kInfinity<M>, softmax_shift<M>);
+    Values powers;
+#pragma unroll
+    for (int i = 0; i < Window<M>::kSteps; ++i) {
+      x[i] -= shifts[i];
+      powers[i] = std::exp(x[i]);
+    }
+    const Values normalizers = window.reduce(powers, Sum(), 0, normalizer_of);
+#pragma unroll
+    for (int i = 0; i < Window<M>::kSteps; ++i) {
+      x[i] = normalized(log ? x[i] : powers[i], normalizers[i]);
+    }
+    return x;
+  }
 
   template <bool is_block>
   __device__ void operator()(Team<is_block> team, const Row& row, int64_t tile) const {
@@ -57,35 +86,70 @@ struct Softmax {
     for (M& x : cached) {
       const M power = std::exp(x - shift);
       total += power;
-      x = args.log ? x - shift : power;
+      x = log ? x - shift : power;
     }
     for_each_uncached(share, load, [&](M x, int64_t) { total += std::exp(x - shift); });
     total = team.reduce(total, Sum());
 
-    const M normalizer = total == 0 ? 0 : args.log ? std::log(total) : 1 / total;
-    const auto finish = [&](M x, int64_t i) {
-      write<T>(args.out, i, args.log ? x - normalizer : x * normalizer);
-    };
+    const M normalizer = normalizer_of(total);
+    const auto finish = [&](M x, int64_t i) { write<T>(args.out, i, normalized(x, normalizer)); };
 #pragma unroll
     for (int step = 0; step < kGroupSteps; ++step) {
       if (step < share.count) {
         finish(cached[step], share[step]);
       }
     }
-    for_each_uncached(share, load, [&](M x, int64_t i) {
-      finish(args.log ? x - shift : std::exp(x - shift), i);
-    });
+    for_each_uncached(share, load,
+                      [&](M x, int64_t i) { finish(log ? x - shift : std::exp(x - shift), i); });
   }
 };
 
-template <typename T>
+template <typename T, bool log>
 struct SoftmaxBackward {
   using M = Math<T>;
+  using Values = typename Window<M>::Values;
   struct Element {
     M out;
     M grad;
   };
+  static constexpr int kResident = sizeof(M) == 4 && !log ? 3 : 2;
   SoftmaxBackwardArgs args;
+
+  __device__ static M term(Element element) {
+    return log ? element.grad : element.grad * element.out;
+  }
+  __device__ static M gradient(Element element, M total, bool has_mass) {
+    return !log       ? element.out * (element.grad - total)
+           : has_mass ? element.grad - std::exp(element.out) * total
+                      : 0;
+  }
+
+  __device__ Values operator()(const Window<M>& window, const std::array<Values, 2>& inputs) const {
+    const auto& [out, grad] = inputs;
+    Values x;
+    unsigned has_mass = 0;  // a bit for each entry
+    if constexpr (log) {
+#pragma unroll
+      for (int i = 0; i < Window<M>::kSteps; ++i) {
+        x[i] = out[i] != -kInfinity<M>;
+      }
+      x = window.reduce(x, Max(), 0);
+#pragma unroll
+      for (int i = 0; i < Window<M>::kSteps; ++i) {
+        has_mass |= (x[i] != 0) << i;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < Window<M>::kSteps; ++i) {
+      x[i] = term({out[i], grad[i]});
+    }
+    x = window.reduce(x, Sum(), 0);
+#pragma unroll
+    for (int i = 0; i < Window<M>::kSteps; ++i) {
+      x[i] = gradient({out[i], grad[i]}, x[i], has_mass >> i & 1);
+    }
+    return x;
+  }
 
   template <bool is_block>
   __device__ void operator()(Team<is_block> team, const Row& row, int64_t tile) const {
@@ -96,27 +160,24 @@ struct SoftmaxBackward {
     M total = 0;
     int has_mass = 0;
     const auto add = [&](Element element, int64_t) {
-      total += args.log ? element.grad : element.grad * element.out;
+      total += term(element);
       has_mass |= element.out != -kInfinity<M>;
     };
 
     Element cached[kGroupSteps];
 #pragma unroll
     for (int step = 0; step < kGroupSteps; ++step) {
-      cached[step] = step < share.count ? load(share[step]) : Element{args.log ? -kInfinity<M> : 0};
+      cached[step] = step < share.count ? load(share[step]) : Element{log ? -kInfinity<M> : 0};
       add(cached[step], 0);
     }
     for_each_uncached(share, load, add);
     total = team.reduce(total, Sum());
-    if (args.log) {
+    if constexpr (log) {
       has_mass = team.reduce(has_mass, Sum());
     }
 
     const auto finish = [&](Element element, int64_t i) {
-      const M grad = !args.log  ? element.out * (element.grad - total)
-                     : has_mass ? element.grad - std::exp(element.out) * total
-                                : 0;
-      write<T>(args.grad_values, i, grad);
+      write<T>(args.grad_values, i, gradient(element, total, has_mass));
     };
 #pragma unroll
     for (int step = 0; step < kGroupSteps; ++step) {
@@ -128,10 +189,18 @@ struct SoftmaxBackward {
   }
 };
 
-template <template <typename> typename Op, typename Args>
-void run_on_rows(const Args& args, CudaContext& context) {
+template <template <typename, bool> typename Op, typename Args, size_t inputs>
+void run_on_rows(CudaContext& context, const Args& args,
+                 const std::array<const void*, inputs>& sources, void* destination) {
   dispatch_floating(args.dtype, [&]<typename T>() {
-    for_each_row(context, args.crow, args.rows, args.nnz, tiling_for(args.heads), Op<T>{args});
+    const auto run = [&](const auto& op) {
+      if (args.heads == 1) {
+        map_windows<T>(context, args.crow, args.rows, args.nnz, sources, destination, op);
+      } else {
+        for_each_row(context, args.crow, args.rows, args.nnz, tiling_for(args.heads), op);
+      }
+    };
+    args.log ? run(Op<T, true>{args}) : run(Op<T, false>{args});
   });
 }
 
@@ -140,12 +209,13 @@ void run_on_rows(const Args& args, CudaContext& context) {
 
 template <>
 void run_cuda(const SoftmaxArgs& args, CudaContext& context) {
-  cuda::run_on_rows<cuda::Softmax>(args, context);
+  cuda::run_on_rows<cuda::Softmax>(context, args, std::array{args.values}, args.out);
 }
 
 template <>
 void run_cuda(const SoftmaxBackwardArgs& args, CudaContext& context) {
-  cuda::run_on_rows<cuda::SoftmaxBackward>(args, context);
+  cuda::run_on_rows<cuda::SoftmaxBackward>(context, args, std::array{args.out, args.grad_out},
+                                           args.grad_values);
 }
 
 }  // namespace sparseloom

@@ -101,6 +101,7 @@ inline int __all_sync(unsigned mask, int vote, EMULATION_SITE) {
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __popcll(uint64_t bits) { return std::popcount(bits); }
 inline int __ffs(unsigned bits) { return bits == 0 ? 0 : std::countr_zero(bits) + 1; }
+inline int __clz(unsigned bits) { return std::countl_zero(bits); }
 inline void __threadfence() {}
 inline void __threadfence_system() {}
 
