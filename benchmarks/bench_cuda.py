@@ -1,13 +1,14 @@
-"""The GPU targets: bandwidth against a device copy, and speed against PyTorch's own ops."""
+"""The GPU targets: bandwidth against a device copy, and speed against our peers."""
 
 import argparse
-import importlib.util
-import itertools
+import functools
+import warnings
 from collections.abc import Callable
 
 import torch
 
 import sparseloom as sl
+from embedding_workloads import WORKLOADS, Workload, on_each
 from harness import (
     COMPARISON_COLUMNS,
     best_times,
@@ -16,7 +17,17 @@ from harness import (
     print_header,
     print_row,
 )
+from sparse_contenders import (
+    attention_steps,
+    compare,
+    dense_attention,
+    geometric_attention,
+    matmul_steps,
+    softmax_steps,
+)
+from workloads import window
 
+ENTRIES = 50_000_000
 BANDWIDTH_TARGET = 0.7
 SPEEDUP_TARGET = 5
 CALLS = 10  # queued together, so that the host's share overlaps with the device's
@@ -64,46 +75,34 @@ def report_bandwidth(name: str, a: sl.CSR, b: sl.CSR) -> None:
         print_row(f"{work}, {name}", *cells, "" if work == "copy" else verdict)
 
 
-def report_softmax(name: str, a: sl.CSR) -> None:
-    values = a.values.detach().requires_grad_()
-    grad = torch.randn_like(values)
-    ours, crow = a.with_values(values), a.crow.long()
-    coo, coo_grad = (
-        torch.sparse_coo_tensor(
-            a.indices(), numbers.detach(), a.shape, is_coalesced=True, check_invariants=False
-        )
-        for numbers in (values, grad)
-    )
-    coo.requires_grad_()
-    contenders: dict[str, Callable[[], torch.Tensor]] = {
-        "ours": lambda: torch.autograd.grad(sl.softmax(ours).values, values, grad)[0],
-        "torch.sparse": lambda: torch.autograd.grad(torch.sparse.softmax(coo, 1), coo, coo_grad)[
-            0
-        ]._values(),
-    }
-    if importlib.util.find_spec("torch_geometric"):
-        from peers import geometric
+def report_sparse_ops(device: torch.device, scale: float) -> None:
+    print_header("Sparse ops on a GPU, forward + backward", COMPARISON_COLUMNS)
+    report = functools.partial(compare, rounds=2, calls=3)
+    for workload in (graph, attention):
+        name = workload.__name__
+        A = workload(int(ENTRIES * scale), device)
+        report(f"softmax, {name}", softmax_steps(A), SPEEDUP_TARGET)
+        A = workload(int(ENTRIES * scale) // 5, device)
+        report(f"softmax, 8 heads, {name}", softmax_steps(A, (8,)), None)
+        report(f"matmul, 64 columns, {name}", matmul_steps(A), None)
 
-        contenders["PyTorch Geometric"] = lambda: torch.autograd.grad(
-            geometric.softmax(values, ptr=crow), values, grad
-        )[0]
-    else:
-        name += " (PyTorch Geometric is not installed)"
-    for contender in contenders.values():
-        torch.testing.assert_close(contender(), contenders["ours"](), rtol=1e-3, atol=1e-5)
-    times = best_times(contenders, rounds=3)
-    print_comparison(f"softmax forward + backward, {name}", times, SPEEDUP_TARGET)
-
-
-def zipf_ids(count: int, rows: int, device: torch.device) -> torch.Tensor:
-    """Zipf(1.1), scattered over the table."""
-    weights = torch.arange(1, rows + 1, device=device).double().pow(-1.1)
-    return torch.multinomial(weights, count, replacement=True) * 2_654_435_761 % rows
+    A = graph(int(ENTRIES * scale) // 5, device)
+    for form, compiled in (("", False), (", compiled peer", True)):
+        steps = attention_steps(A, 4, 16, geometric_attention(A, compiled))
+        report(f"graph attention, 4 heads of 16{form}", steps, None)
+    for tokens in (4096, 16384):
+        A = sl.CSR.from_scipy(window(int(tokens * scale), 96, random_others=32)).to(device)
+        for dtype, tolerance in ((torch.float32, 1e-3), (torch.bfloat16, 0.1)):
+            mask = A.with_values(A.values.to(dtype))
+            work = f"masked attention, {tokens} tokens, {str(dtype).removeprefix('torch.')}"
+            steps = attention_steps(mask, 4, 64, dense_attention(mask))
+            report(work, steps, None, calls=CALLS, tolerance=tolerance)
 
 
 def report_embedding(
-    name: str, device: torch.device, tables: int, rows: int, dim: int, batch: int, bag: int
+    name: str, workload: Workload, device: torch.device, target: float | None
 ) -> None:
+    tables, rows, dim, _, bag = workload
     names = [f"table{i}" for i in range(tables)]
     ours = sl.Embedding(
         {n: sl.FeatureConfig(sl.TableConfig(rows, dim, combiner="sum", name=n)) for n in names},
@@ -118,53 +117,56 @@ def report_embedding(
     optimizer = torch.optim.Adagrad(
         [table.weight for table in theirs.values()], lr=0.05, initial_accumulator_value=0.1
     )
-    offsets = torch.arange(0, batch * bag + 1, bag, device=device)
-    grads = [torch.randn(batch, dim, device=device) / batch] * tables
-    batches = [{n: zipf_ids(batch * bag, rows, device) for n in names} for _ in range(8)]
-    our_batches, their_batches = itertools.cycle(batches), itertools.cycle(batches)
+    offsets = workload.offsets(str(device))
+    grads = list(workload.upstream(str(device)) / workload.batch)
+    batches = [dict(zip(names, ids, strict=True)) for ids in workload.ids(str(device))]
 
-    def our_step() -> None:
-        ids = next(our_batches)
+    def train_ours(ids: dict[str, torch.Tensor]) -> None:
         activations = ours({n: sl.Bags(ids[n], offsets) if bag > 1 else ids[n] for n in names})
         torch.autograd.backward([activations[n] for n in names], grads)
         ours.apply_gradients()
 
-    def their_step() -> None:
-        ids = next(their_batches)
+    def train_theirs(ids: dict[str, torch.Tensor]) -> None:
         optimizer.zero_grad()
         torch.autograd.backward([theirs[n](ids[n], offsets) for n in names], grads)
         optimizer.step()
 
+    our_step, their_step = on_each(batches, train_ours), on_each(batches, train_theirs)
     our_step()
     their_step()
     for n in names:
         torch.testing.assert_close(ours.table(n), theirs[n].weight.detach(), rtol=1e-4, atol=1e-5)
     times = best_times({"ours": our_step, "nn.EmbeddingBag + Adagrad": their_step}, calls=CALLS)
-    print_comparison(f"embedding step, {name}", times, SPEEDUP_TARGET)
+    print_comparison(name, times, target)
 
 
 def run(device: torch.device, scale: float) -> None:
     torch.manual_seed(0)
-    entries = int(50e6 * scale)
-    print_header(f"Bandwidth on {entries:,} entries", ("work", "time", "GB/s", "of copy", "target"))
+    entries = int(ENTRIES * scale)
+    print_header("Bandwidth on a GPU", ("work", "time", "GB/s", "of copy", "target"))
     for workload in (graph, attention):
         report_bandwidth(workload.__name__, workload(entries, device), workload(entries, device))
 
-    print_header("Against PyTorch", COMPARISON_COLUMNS)
-    for workload in (graph, attention):
-        report_softmax(workload.__name__, workload(entries, device))
-    report_embedding("one-hot", device, 26, int(100_000 * scale), dim=16, batch=4096, bag=1)
-    report_embedding("multi-hot", device, 8, int(250_000 * scale), dim=64, batch=2048, bag=20)
+    report_sparse_ops(device, scale)
+
+    print_header("Embedding steps on a GPU", COMPARISON_COLUMNS)
+    for name, usual in WORKLOADS.items():
+        small = usual._replace(rows=int(usual.rows * scale), batch=int(usual.batch * scale))
+        report_embedding(name, small, device, SPEEDUP_TARGET)
+        report_embedding(
+            f"{name}, 8 times the batch", small._replace(batch=8 * small.batch), device, None
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda")
-    parser.add_argument("--scale", type=float, default=1, help="shrinks matrices and tables")
+    parser.add_argument("--scale", type=float, default=1, help="shrinks every workload")
     arguments = parser.parse_args()
     if arguments.device.type == "cuda" and not torch.cuda.is_available():
         print("\nNo GPU, so the CUDA benchmarks are skipped.")
         return
+    warnings.filterwarnings("ignore", message="Sparse")
     run(arguments.device, arguments.scale)
 
 

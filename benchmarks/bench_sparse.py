@@ -5,7 +5,7 @@ Name sections on the command line to run only those.
 
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 
@@ -24,9 +24,9 @@ from harness import (
 )
 from sparse_contenders import (
     Contenders,
-    Step,
     attention_steps,
     blocked_attention,
+    compare,
     compiled_softmax_steps,
     dense_attention,
     geometric_attention,
@@ -35,16 +35,6 @@ from sparse_contenders import (
     softmax_steps,
     union_contenders,
 )
-
-
-def compare(work: str, steps: Mapping[str, Step], target: float | None, rounds: int = 5) -> None:
-    """Times the steps, once each peer is seen to compute what we do."""
-    expected = steps["ours"]()
-    for name in steps.keys() - {"ours"}:
-        for found, wanted in zip(steps[name](), expected, strict=True):
-            stored = found if found.layout == torch.strided else found.values()
-            torch.testing.assert_close(stored, wanted, rtol=1e-3, atol=1e-3)
-    print_comparison(work, best_times(steps, rounds), target)
 
 
 def peak_bytes(step: Callable[[], object]) -> int:
@@ -58,7 +48,7 @@ def peak_bytes(step: Callable[[], object]) -> int:
 
 def softmax() -> None:
     print_header("Softmax, forward + backward", COMPARISON_COLUMNS)
-    graph, attention = workloads.graph(), workloads.attention()
+    graph, attention = map(sl.CSR.from_scipy, (workloads.graph(), workloads.attention()))
     compare("graph", softmax_steps(graph), 8, rounds=12)
     compare("attention", softmax_steps(attention), 12, rounds=12)
     compare("graph, 8 heads", softmax_steps(graph, (8,)), 8, rounds=2)
@@ -79,7 +69,7 @@ def elementwise() -> None:
 def matmul() -> None:
     print_header("Matmul, 64 columns, forward + both gradients", COMPARISON_COLUMNS)
     for workload in (workloads.graph, workloads.attention):
-        compare(workload.__name__, matmul_steps(workload()), 3, rounds=3)
+        compare(workload.__name__, matmul_steps(sl.CSR.from_scipy(workload())), 3, rounds=3)
 
 
 def attention() -> None:
@@ -98,7 +88,11 @@ def attention() -> None:
 def compiled_peers() -> None:
     print_header("Against peers under torch.compile, forward + backward", COMPARISON_COLUMNS)
     for workload in (workloads.graph, workloads.attention):
-        compare(f"softmax, {workload.__name__}", compiled_softmax_steps(workload()), None)
+        compare(
+            f"softmax, {workload.__name__}",
+            compiled_softmax_steps(sl.CSR.from_scipy(workload())),
+            None,
+        )
     A = sl.CSR.from_scipy(workloads.graph())
     steps = attention_steps(A, 4, 16, geometric_attention(A, compiled=True))
     compare("attention, graph, 4 heads of 16", steps, None, rounds=1)
@@ -118,11 +112,11 @@ def dense_crossover() -> None:
 def real_matrices() -> None:
     print_header("Real matrices, forward + backward", COMPARISON_COLUMNS)
     for name, matrix in workloads.real_matrices().items():
-        compare(f"{name}, softmax", softmax_steps(matrix), None)
-        compare(f"{name}, softmax, 8 heads", softmax_steps(matrix, (8,)), None)
-        compare(f"{name}, matmul", matmul_steps(matrix), None)
+        A = sl.CSR.from_scipy(matrix)
+        compare(f"{name}, softmax", softmax_steps(A), None)
+        compare(f"{name}, softmax, 8 heads", softmax_steps(A, (8,)), None)
+        compare(f"{name}, matmul", matmul_steps(A), None)
         if matrix.shape[0] == matrix.shape[1]:
-            A = sl.CSR.from_scipy(matrix)
             compare(
                 f"{name}, attention", attention_steps(A, 4, 16, geometric_attention(A)), None, 2
             )
@@ -140,13 +134,14 @@ def overhead() -> None:
 def our_steps(nodes: int) -> Contenders:
     a, b = workloads.graph(0, nodes), workloads.graph(1, nodes)
     first_add, add_again = union_contenders(a, b, "add", rounds=12)
+    A = sl.CSR.from_scipy(a)
     return {
-        "softmax": softmax_steps(a)["ours"],
+        "softmax": softmax_steps(A)["ours"],
         "add, first call": first_add["ours"],
         "add, same patterns again": add_again["ours"],
         "mul": mul_contenders(a)["ours"],
-        "matmul": matmul_steps(a)["ours"],
-        "attention": attention_steps(sl.CSR.from_scipy(a), 4, 16, {})["ours"],
+        "matmul": matmul_steps(A)["ours"],
+        "attention": attention_steps(A, 4, 16, {})["ours"],
     }
 
 

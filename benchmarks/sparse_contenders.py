@@ -7,11 +7,29 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 import sparseloom as sl
+from harness import best_times, print_comparison
 from peers import geometric
 from workloads import Matrix
 
 Contenders = Mapping[str, Callable[[], object]]
 Step = Callable[[], Sequence[Tensor]]
+
+
+def compare(
+    work: str,
+    steps: Mapping[str, Step],
+    target: float | None,
+    rounds: int = 5,
+    calls: int = 1,
+    tolerance: float = 1e-3,
+) -> None:
+    """Times the steps, once each peer is seen to compute what we do."""
+    expected = steps["ours"]()
+    for name in steps.keys() - {"ours"}:
+        for found, wanted in zip(steps[name](), expected, strict=True):
+            stored = found if found.layout == torch.strided else found.values()
+            torch.testing.assert_close(stored, wanted, rtol=tolerance, atol=tolerance)
+    print_comparison(work, best_times(steps, rounds, calls), target)
 
 
 def training_step(function: Callable[..., Tensor], upstream: Tensor, *inputs: Tensor) -> Step:
@@ -25,9 +43,12 @@ def training_step(function: Callable[..., Tensor], upstream: Tensor, *inputs: Te
     return step
 
 
-def softmax_steps(matrix: Matrix, heads: tuple[int, ...] = ()) -> dict[str, Step]:
-    A = sl.CSR.from_scipy(matrix)
-    values, upstream = torch.randn(2, A.nnz, *heads)
+def random_for(A: sl.CSR, *shape: int) -> Tensor:
+    return torch.randn(shape, dtype=A.values.dtype, device=A.values.device)
+
+
+def softmax_steps(A: sl.CSR, heads: tuple[int, ...] = ()) -> dict[str, Step]:
+    values, upstream = random_for(A, 2, A.nnz, *heads)
     ptr = A.crow.long()
     coo, coo_upstream = (A.with_values(v).to_torch(torch.sparse_coo) for v in (values, upstream))
     return {
@@ -39,23 +60,35 @@ def softmax_steps(matrix: Matrix, heads: tuple[int, ...] = ()) -> dict[str, Step
     }
 
 
-def matmul_steps(matrix: Matrix) -> dict[str, Step]:
-    A = sl.CSR.from_scipy(matrix)
-    x, upstream = torch.randn(A.shape[1], 64), torch.randn(A.shape[0], 64)
+def matmul_steps(A: sl.CSR) -> dict[str, Step]:
+    x, upstream = random_for(A, A.shape[1], 64), random_for(A, A.shape[0], 64)
+    ours = training_step(lambda v, x: A.with_values(v) @ x, upstream, A.values, x)
+    if x.is_cuda:
+        return {"ours": ours, "cuSPARSE": cusparse_step(A, x, upstream)}
     # With int32 indices, torch's gradient of x is wrong on the graph.
     theirs = sl.CSR(A.crow.long(), A.col.long(), A.values, A.shape).to_torch()
     return {
-        "ours": training_step(lambda v, x: A.with_values(v) @ x, upstream, A.values, x),
+        "ours": ours,
         "torch.sparse": training_step(
             lambda a, x: torch.sparse.mm(a, x, reduce="sum"), upstream, theirs, x
         ),
     }
 
 
+def cusparse_step(A: sl.CSR, x: Tensor, upstream: Tensor) -> Step:
+    """The three products, through torch.sparse. Its own backward would transpose in each step."""
+    a, transposed = A.to_torch(), A.transpose().to_torch()
+    return lambda: [
+        a @ x,
+        torch.sparse.sampled_addmm(a, upstream, x.T, beta=0),
+        transposed @ upstream,
+    ]
+
+
 def attention_steps(
     A: sl.CSR, heads: int, dim: int, peers: Mapping[str, Callable[..., Tensor]]
 ) -> dict[str, Step]:
-    upstream, *inputs = torch.randn(4, A.shape[0], heads, dim)
+    upstream, *inputs = random_for(A, 4, A.shape[0], heads, dim)
     functions = {"ours": lambda q, k, v: sl.attention(q, k, v, A), **peers}
     return {name: training_step(f, upstream, *inputs) for name, f in functions.items()}
 
@@ -72,7 +105,7 @@ def geometric_attention(A: sl.CSR, compiled: bool = False) -> dict[str, Callable
 
 
 def dense_attention(A: sl.CSR) -> dict[str, Callable[..., Tensor]]:
-    mask = A.with_values(torch.ones(A.nnz)).to_dense().log()
+    mask = A.with_values(torch.ones_like(A.values)).to_dense().log()
 
     def attend(*inputs: Tensor) -> Tensor:
         q, k, v = (tensor.transpose(0, 1)[None] for tensor in inputs)
@@ -113,10 +146,9 @@ def mul_contenders(matrix: Matrix) -> Contenders:
     return {"ours": lambda: A * b, "dense `values * b`": lambda: A.values * b}
 
 
-def compiled_softmax_steps(matrix: Matrix) -> dict[str, Step]:
+def compiled_softmax_steps(A: sl.CSR) -> dict[str, Step]:
     """With ``ptr`` the peer calls ops that the compiler cannot fuse, so it gets ``index`` too."""
-    A = sl.CSR.from_scipy(matrix)
-    values, upstream = torch.randn(2, A.nnz)
+    values, upstream = random_for(A, 2, A.nnz)
     rows, ptr = A.indices()[0], A.crow.long()
     forms = {
         "ours": lambda v: sl.softmax(A.with_values(v)).values,

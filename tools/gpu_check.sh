@@ -90,6 +90,7 @@ stage_trainer() {
 
 stage_bench() {
   require_gpu
+  has_module torch_geometric || fail "the benchmarks need torch_geometric"
   "$python" benchmarks/bench_cuda.py
 }
 

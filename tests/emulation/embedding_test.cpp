@@ -83,7 +83,7 @@ TEST(Embedding, LookupOfManyTablesInOneLaunch) {
   for (const Dtype dtype : kFloatingDtypes) {
     for (const int64_t dim : kDims) {
       for (const Form form : {Form::Gather, Form::Bags, Form::WeightedBags}) {
-        const int64_t entries = jobs.size() % 10 == 0 ? 0 : 40;
+        const int64_t entries = jobs.size() % 10 == 0 ? 0 : 40 + random_below(4);
         const BagsView bags = features.emplace_back(random_rows(entries), form, dtype, dim).view();
         tables.push_back(Array::random(dtype, kRows * dim));
         actual.emplace_back(math_dtype(dtype), bags.count * dim);
@@ -135,6 +135,24 @@ TEST(Embedding, CollectFlagsOnlyGradientsThatReachARow) {
         EXPECT_TRUE(overflows());
       }
     }
+  }
+}
+
+TEST(Embedding, CollectTellsSingleIdsApart) {
+  constexpr int64_t kDim = 5;
+  const Integers rows = {3, kNoRow, 4, 3, kNoRow, 2, 1};
+  const Feature feature(rows, Form::Gather, Dtype::Float32, kDim);
+  for (int64_t bad = 0; bad < std::ssize(rows); ++bad) {
+    Array upstream = Array::random(Dtype::Float32, std::ssize(rows) * kDim);
+    upstream.set(bad * kDim + 2, INFINITY);
+    Array out(Dtype::Float32, upstream.size());
+    const CollectJob job{feature.view(), Combiner::Mean, Dtype::Float32, upstream.data(),
+                         kDim,           kDim,           0.125,          out.data()};
+    bool overflow = false;
+    emulate(CollectArgs{{&job, 1}, &overflow});
+    EXPECT_EQ(overflow, rows[bad] != kNoRow) << bad;
+    upstream.set(bad * kDim + 2, 0);
+    EXPECT_TRUE(are_close(out, upstream));
   }
 }
 
@@ -248,6 +266,7 @@ TEST(Embedding, FrequentRowsAreSummedInStretches) {
     std::deque<Table> tables;
     tables.emplace_back(optim::SGD{}, Dtype::Float64, 3, rows);
     tables.emplace_back(optim::SGD{}, Dtype::Float64, length < 100 ? 130 : 2, random_rows(5));
+    tables.emplace_back(optim::SGD{}, Dtype::Float32, 3, rows);
     expect_same_update(tables, static_cast<double>(length));
   }
 }

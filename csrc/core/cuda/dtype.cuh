@@ -25,6 +25,10 @@ using Wrapping =
     std::conditional_t<std::is_integral_v<T>,
                        std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>, Math<T>>;
 
+/// For `launch`: the `blocks` that a kernel has room for in float32, or two in float64.
+template <typename T, int blocks>
+constexpr int kResident = sizeof(Math<T>) > sizeof(float) ? 2 : blocks;
+
 template <typename T>
 constexpr T kInfinity = std::numeric_limits<T>::infinity();
 

@@ -3,7 +3,6 @@
 
 #include <sparseloom/core/cuda/launch.cuh>
 
-#include <bit>
 #include <vector>
 
 namespace sparseloom::cuda {
@@ -48,36 +47,5 @@ __device__ int owner_of(const T* items, int count, int64_t position) {
   }
   return low;
 }
-
-/// A row is spread over a group of lanes. In one pass, a lane holds this many of its columns, which
-/// are a group's width apart so that each load is coalesced.
-constexpr int kColumnsPerLane = 4;
-
-inline int lanes_for(int64_t dim) {
-  const auto at_least = [](int64_t n) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(n)); };
-  const int64_t one_sector = std::min<int64_t>(at_least(dim), 8);
-  return std::clamp<int64_t>(at_least(ceil_div(dim, kColumnsPerLane)), one_sector, kWarpSize);
-}
-
-/// The columns that one lane holds in one pass over a row.
-struct Columns {
-  int first;
-  int lanes;
-  int dim;
-
-  __device__ bool any() const { return first < dim; }
-  __device__ void advance() { first += kColumnsPerLane * lanes; }
-
-  /// Calls `body(i, column)` for each, where `i` is its place in the lane's registers.
-  template <typename Body>
-  __device__ void for_each(const Body& body) const {
-#pragma unroll
-    for (int i = 0; i < kColumnsPerLane; ++i) {
-      if (first + i * lanes < dim) {
-        body(i, first + i * lanes);
-      }
-    }
-  }
-};
 
 }  // namespace sparseloom::cuda

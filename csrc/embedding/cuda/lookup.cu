@@ -1,7 +1,8 @@
-// One launch covers all features. A block belongs to one of them, and a group of lanes to one bag.
+// One launch covers all features of a math type. A block belongs to one of them, and a group of
+// lanes to one bag, or to several where each is a single id.
 #include <sparseloom/embedding/lookup_kernel.h>
-#include <sparseloom/core/cuda/dtype.cuh>
 #include <sparseloom/core/cuda/fault.cuh>
+#include <sparseloom/embedding/cuda/columns.cuh>
 #include <sparseloom/embedding/cuda/jobs.cuh>
 
 namespace sparseloom {
@@ -32,44 +33,90 @@ struct PlacedJob {
   Job job;
 };
 
-template <auto body, typename Job, typename... Extra>
+template <typename M>
+__host__ __device__ int bags_per_group(const BagsView& bags) {
+  return bags.offsets == nullptr ? kRowsInFlight<M> : 1;
+}
+
+template <typename M, auto body, typename Job, typename... Extra>
 __device__ void run_bag(const PlacedJob<Job>* jobs, int count, [[maybe_unused]] Extra... extra) {
   const PlacedJob<Job> placed = jobs[owner_of(jobs, count, blockIdx.x)];
-  const int64_t bag = (thread_index() - placed.first * kBlockSize) / placed.lanes;
+  const int64_t group = (thread_index() - placed.first * kBlockSize) >> (__ffs(placed.lanes) - 1);
+  const int64_t bag = group * bags_per_group<M>(placed.job.bags);
   if (bag < placed.job.bags.count) {
-    const int lane = threadIdx.x % placed.lanes;
+    const int lane = threadIdx.x & (placed.lanes - 1);
     body(placed.job, bag, Columns{lane, placed.lanes, static_cast<int>(placed.job.dim)}, extra...);
   }
 }
 
-/// Runs `body(job, bag, columns, extra...)` on each lane of each bag.
-template <auto body, typename Job, typename... Extra>
+/// Runs `body(job, bag, columns, extra...)` on each lane of each group, with its first bag, for
+/// the jobs whose math type is M.
+template <typename M, auto body, typename Job, typename... Extra>
 void launch_bags(CudaContext& context, std::span<const Job> jobs, Extra... extra) {
   std::vector<PlacedJob<Job>> placed;
   int64_t blocks = 0;
   for (const Job& job : jobs) {
+    if ((job.dtype == Dtype::Float64) != std::is_same_v<M, double>) {
+      continue;
+    }
     placed.push_back({blocks, lanes_for(job.dim), job});
-    blocks += ceil_div(job.bags.count * placed.back().lanes, kBlockSize);
+    const int64_t groups = ceil_div(job.bags.count, bags_per_group<M>(job.bags));
+    blocks += ceil_div(groups * placed.back().lanes, kBlockSize);
   }
-  launch<run_bag<body, Job, Extra...>>(context, Grid{blocks}, upload(context, placed),
-                                       static_cast<int>(placed.size()), extra...);
+  launch<run_bag<M, body, Job, Extra...>, kResident<M, 3>>(
+      context, Grid{blocks}, upload(context, placed), static_cast<int>(placed.size()), extra...);
+}
+
+/// The rows of the entries from `first`, as far as `end`.
+template <typename T>
+__device__ void find_rows(WeightedRow<T> (&rows)[kRowsInFlight<T>], const LookupJob& job,
+                          int64_t first, int64_t end) {
+#pragma unroll
+  for (int i = 0; i < kRowsInFlight<T>; ++i) {
+    const int64_t entry = std::min(first + i, end - 1);  // A branch would hold later loads back.
+    const int64_t row = job.bags.rows[entry];
+    const auto weight = job.bags.weight<Math<T>>(entry);
+    const bool has_row = first + i < end && row >= 0 && row < job.table_rows;
+    rows[i] = has_row ? WeightedRow<T>{static_cast<const T*>(job.table) + row * job.dim, weight}
+                      : WeightedRow<T>{};
+  }
+}
+
+template <typename T>
+__device__ void copy_rows(const LookupJob& job, int64_t first, Columns columns) {
+  WeightedRow<T> rows[kRowsInFlight<T>];
+  find_rows(rows, job, first, job.bags.count);
+  for (; columns.any(); columns.advance()) {
+    Held<Math<T>> values[kRowsInFlight<T>];
+#pragma unroll
+    for (int i = 0; i < kRowsInFlight<T>; ++i) {
+      values[i] = columns.load(rows[i].values);
+    }
+#pragma unroll
+    for (int i = 0; i < kRowsInFlight<T>; ++i) {
+      if (first + i < job.bags.count) {
+        columns.store(static_cast<Math<T>*>(job.out) + (first + i) * job.dim, values[i]);
+      }
+    }
+  }
 }
 
 template <typename T>
 __device__ void pool(const LookupJob& job, int64_t bag, Columns columns) {
+  if (job.bags.offsets == nullptr) {
+    return copy_rows<T>(job, bag, columns);
+  }
   using M = Math<T>;
   const M divisor = job.bags.divisor<M>(bag, job.combiner);
   const int64_t end = job.bags.end(bag);
   M* out = static_cast<M*>(job.out) + bag * job.dim;
   for (; columns.any(); columns.advance()) {
-    M sums[kColumnsPerLane] = {};
-    for (int64_t entry = job.bags.begin(bag); entry < end; ++entry) {
-      if (const int64_t row = job.bags.rows[entry]; row >= 0 && row < job.table_rows) {
-        const T* values = static_cast<const T*>(job.table) + row * job.dim;
-        const M weight = job.bags.weight<M>(entry);
-        columns.for_each(
-            [&](int i, int column) { sums[i] += weight * static_cast<M>(values[column]); });
-      }
+    Held<M> sums{};
+#pragma unroll 1
+    for (int64_t entry = job.bags.begin(bag); entry < end; entry += kRowsInFlight<T>) {
+      WeightedRow<T> rows[kRowsInFlight<T>];
+      find_rows(rows, job, entry, end);
+      accumulate(sums, rows, columns);
     }
     columns.for_each(
         [&](int i, int column) { out[column] = divisor == 0 ? 0 : sums[i] / divisor; });
@@ -77,10 +124,8 @@ __device__ void pool(const LookupJob& job, int64_t bag, Columns columns) {
 }
 
 /// One launch serves tables of several dtypes, and the dispatchers in dispatch.h are host code.
-__device__ void pool_any(const LookupJob& job, int64_t bag, Columns columns) {
+__device__ void pool_in_float(const LookupJob& job, int64_t bag, Columns columns) {
   switch (job.dtype) {
-    case Dtype::Float64:
-      return pool<double>(job, bag, columns);
     case Dtype::BFloat16:
       return pool<__nv_bfloat16>(job, bag, columns);
     case Dtype::Float16:
@@ -91,27 +136,39 @@ __device__ void pool_any(const LookupJob& job, int64_t bag, Columns columns) {
 }
 
 template <typename M>
-__device__ void collect(const CollectJob& job, int64_t bag, Columns columns, bool* overflow) {
-  const M divisor = job.bags.divisor<M>(bag, job.combiner);
-  const M weight = job.bags.largest_weight<M>(bag);
+__device__ void collect(const CollectJob& job, int64_t first, Columns columns, bool* overflow) {
+  const int64_t count = std::min<int64_t>(job.bags.count - first, bags_per_group<M>(job.bags));
+  const M* upstream = static_cast<const M*>(job.upstream) + first * job.stride;
+  const M divisor = job.bags.divisor<M>(first, job.combiner);  // which is 1 for single ids
+  const M weight = job.bags.weights == nullptr ? 1 : job.bags.largest_weight<M>(first);
   const M limit = job.limit<M>() / (weight > 1 ? weight : 1);
-  const M* upstream = static_cast<const M*>(job.upstream) + bag * job.stride;
-  M* out = static_cast<M*>(job.out) + bag * job.dim;
-  for (int column = columns.first; column < columns.dim; column += columns.lanes) {
-    const M value = divisor == 0 ? 0 : upstream[column] / divisor;
-    const bool is_sound = std::isfinite(weight) && std::abs(value) <= limit;
-    out[column] = is_sound ? value : 0;
-    if (!is_sound && weight != 0) {
-      *overflow = true;
+  unsigned unsound = 0;  // a bit for each bag
+  for (; columns.any(); columns.advance()) {
+    Held<M> values[kRowsInFlight<M>];
+#pragma unroll
+    for (int bag = 0; bag < kRowsInFlight<M>; ++bag) {
+      values[bag] = columns.load(bag < count ? upstream + bag * job.stride : nullptr);
+    }
+#pragma unroll
+    for (int bag = 0; bag < kRowsInFlight<M>; ++bag) {
+      if (bag < count) {
+        M* out = static_cast<M*>(job.out) + (first + bag) * job.dim;
+        columns.for_each([&](int i, int column) {
+          M value = values[bag][i];
+          if (divisor != 1) {
+            value = divisor == 0 ? 0 : value / divisor;
+          }
+          const bool is_sound = std::isfinite(weight) && std::abs(value) <= limit;
+          out[column] = is_sound ? value : 0;
+          unsound |= is_sound ? 0 : 1U << bag;
+        });
+      }
     }
   }
-}
-
-__device__ void collect_any(const CollectJob& job, int64_t bag, Columns columns, bool* overflow) {
-  if (job.dtype == Dtype::Float64) {
-    collect<double>(job, bag, columns, overflow);
-  } else {
-    collect<float>(job, bag, columns, overflow);
+  for (; unsound != 0; unsound &= unsound - 1) {
+    if (job.bags.largest_weight<M>(first + __ffs(unsound) - 1) != 0) {
+      *overflow = true;
+    }
   }
 }
 
@@ -127,12 +184,14 @@ void run_cuda(const ResolveArgs& args, CudaContext& context) {
 
 template <>
 void run_cuda(const LookupArgs& args, CudaContext& context) {
-  cuda::launch_bags<cuda::pool_any>(context, args.jobs);
+  cuda::launch_bags<float, cuda::pool_in_float>(context, args.jobs);
+  cuda::launch_bags<double, cuda::pool<double>>(context, args.jobs);
 }
 
 template <>
 void run_cuda(const CollectArgs& args, CudaContext& context) {
-  cuda::launch_bags<cuda::collect_any>(context, args.jobs, args.overflow);
+  cuda::launch_bags<float, cuda::collect<float>>(context, args.jobs, args.overflow);
+  cuda::launch_bags<double, cuda::collect<double>>(context, args.jobs, args.overflow);
 }
 
 }  // namespace sparseloom

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <sparseloom/embedding/update_kernel.h>
+#include <sparseloom/embedding/cuda/columns.cuh>
 #include <sparseloom/embedding/cuda/jobs.cuh>
 
 namespace sparseloom::cuda {
@@ -31,9 +32,9 @@ struct SortedUses {
   M* stretches[kStretchLevels];  // [count / 32, width] and [count / 1024, width]
 
   Grid grid(int64_t groups) const { return grid_for(groups * lanes); }
-  __device__ int64_t group() const { return thread_index() / lanes; }
+  __device__ int64_t group() const { return thread_index() >> (__ffs(lanes) - 1); }
   __device__ Columns columns(int dim) const {
-    return {static_cast<int>(threadIdx.x % lanes), lanes, dim};
+    return {static_cast<int>(threadIdx.x & (lanes - 1)), lanes, dim};
   }
   __device__ static int64_t length_at(int level) { return int64_t{1} << (kStretchBits * level); }
 
@@ -47,24 +48,44 @@ struct SortedUses {
     return position % length_at(level) == 0 && last < count && keys[last] == keys[position];
   }
 
-  /// Sums from `position` until `end` or the end of its run, using stretches of up to `levels`.
-  __device__ void sum(int64_t position, int64_t end, int levels, Columns columns,
-                      M (&sums)[kColumnsPerLane]) const {
-    columns.for_each([&](int i, int /*column*/) { sums[i] = 0; });
-    const uint64_t key = keys[position];
-    while (position < end && keys[position] == key) {
-      int level = levels;
-      while (level > 0 && !is_stretch(position, level)) {
-        --level;
+  /// Adds the stretches of `level` (at 0, the entries) from `position` that lie before `end` and
+  /// within `key`'s run, and moves `position` past them.
+  __device__ void add(Held<M>& sums, int64_t& position, int64_t end, uint64_t key, int level,
+                      Columns columns) const {
+    const int64_t length = length_at(level);
+#pragma unroll 1
+    for (int taken = kRowsInFlight<M>; taken == kRowsInFlight<M> && position < end;
+         position += taken * length) {
+      WeightedRow<M> rows[kRowsInFlight<M>];
+      taken = 0;
+#pragma unroll
+      for (int i = 0; i < kRowsInFlight<M>; ++i) {
+        const int64_t start = position + i * length;
+        if (start + length <= end && keys[start + length - 1] == key) {
+          const Use use = level == 0 ? uses[order[start]] : Use{stretch(start, level), 1, 0};
+          rows[i] = {use.gradient, use.weight};
+          ++taken;
+        }
       }
-      const Use use = level == 0 ? uses[order[position]] : Use{stretch(position, level), 1, 0};
-      columns.for_each([&](int i, int column) { sums[i] += use.weight * use.gradient[column]; });
-      position += length_at(level);
+      accumulate(sums, rows, columns);
     }
   }
 
-  __device__ void sum_run(int64_t start, Columns columns, M (&sums)[kColumnsPerLane]) const {
-    sum(start, count, kStretchLevels, columns, sums);
+  /// Entries lead up to the first stretch, and those to the first longer one; then back down.
+  __device__ Held<M> sum_run(int64_t position, Columns columns) const {
+    const uint64_t key = keys[position];
+    Held<M> sums{};
+#pragma unroll 1
+    for (int phase = -kStretchLevels; phase <= kStretchLevels; ++phase) {
+      const int level = kStretchLevels - std::abs(phase);
+      const int64_t next = length_at(level + 1);
+      const int64_t end = phase < 0 ? std::min((position + next - 1) & -next, count) : count;
+      add(sums, position, end, key, level, columns);
+      if (position == count || keys[position] != key) {
+        break;
+      }
+    }
+    return sums;
   }
 
   __device__ M* stretch(int64_t position, int level) const {
@@ -111,9 +132,11 @@ __device__ void sum_stretches(const SortedUses<M>& sorted, int level) {
   M* out = sorted.stretch(start, level);
   Columns columns = sorted.columns(sorted.uses[sorted.order[start]].dim);
   for (; columns.any(); columns.advance()) {
-    M sums[kColumnsPerLane] = {};
-    sorted.sum(start, start + sorted.length_at(level), level - 1, columns, sums);
-    columns.for_each([&](int i, int column) { out[column] = sums[i]; });
+    Held<M> sums{};
+    int64_t position = start;
+    sorted.add(sums, position, start + sorted.length_at(level), sorted.keys[start], level - 1,
+               columns);
+    columns.store(out, sums);
   }
 }
 

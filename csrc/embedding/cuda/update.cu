@@ -23,42 +23,48 @@ struct PlacedTable {
 /// One row of a table, in its math type.
 template <typename M>
 struct StoredRow {
-  Dtype dtype;
-  void* weights;
+  const TableView& view;
+  int64_t index;
   int64_t start;
-  uint32_t noise_key;
 
-  __device__ M read(int column) const {
+  __device__ Held<M> load(Columns columns) const {
     if constexpr (std::is_same_v<M, float>) {
-      if (dtype == Dtype::BFloat16) {
-        return static_cast<float>(at<__nv_bfloat16>(column));
+      if (view.dtype == Dtype::BFloat16) {
+        return columns.load(weights<__nv_bfloat16>());
       }
-      if (dtype == Dtype::Float16) {
-        return static_cast<float>(at<__half>(column));
+      if (view.dtype == Dtype::Float16) {
+        return columns.load(weights<__half>());
       }
     }
-    return at<M>(column);
+    return columns.load(weights<M>());
   }
 
-  __device__ void write(int column, M value) const {
+  __device__ void store(Columns columns, const Held<M>& values) const {
     if constexpr (std::is_same_v<M, float>) {
-      const uint32_t noise = random_bits_32(noise_key, column);
-      if (dtype == Dtype::BFloat16) {
-        at<__nv_bfloat16>(column) = static_cast<__nv_bfloat16>(round_for_bfloat16(value, noise));
-        return;
+      if (view.dtype == Dtype::BFloat16) {
+        return store_rounded<__nv_bfloat16, round_for_bfloat16>(columns, values);
       }
-      if (dtype == Dtype::Float16) {
-        at<__half>(column) = static_cast<__half>(round_for_float16(value, noise));
-        return;
+      if (view.dtype == Dtype::Float16) {
+        return store_rounded<__half, round_for_float16>(columns, values);
       }
     }
-    at<M>(column) = value;
+    columns.store(weights<M>(), values);
+  }
+
+  template <typename T, auto round>
+  __device__ void store_rounded(Columns columns, const Held<M>& values) const {
+    const uint32_t key = rounding_key(view.seed, *view.step, view.first_row + index);
+    T* row = weights<T>();
+    columns.for_each([&](int i, int column) {
+      row[column] = static_cast<T>(round(values[i], random_bits_32(key, column)));
+    });
   }
 
   template <typename T>
-  __device__ T& at(int column) const {
-    return static_cast<T*>(weights)[start + column];
+  __device__ T* weights() const {
+    return static_cast<T*>(view.weights) + start;
   }
+  __device__ M* slot(int number) const { return static_cast<M*>(view.slots[number]) + start; }
 };
 
 template <typename Optimizer, typename M>
@@ -74,33 +80,36 @@ __device__ void begin_step(const PlacedTable<Optimizer>* tables, int count,
 template <typename Optimizer, typename M>
 __device__ void update_rows(const SortedUses<M>& sorted, const PlacedTable<Optimizer>* tables,
                             int count, const ElementUpdate<Optimizer, M>* updates) {
-  // Idle lanes stay, with no columns, because a row-wise optimizer shuffles across the whole warp.
+  // A warp's idle lanes stay, with no columns, because a row-wise optimizer shuffles.
   const int64_t start = sorted.group();
   const bool is_active = sorted.starts_run(start);
+  if (!__any_sync(kAllLanes, is_active)) {
+    return;
+  }
   const int64_t key = is_active ? sorted.keys[start] : 0;
   const int index = is_active ? owner_of(tables, count, key) : 0;
   const TableView& view = tables[index].view;
-  const ElementUpdate<Optimizer, M> update = updates[index];
   const int dim = tables[index].dim;
   const int64_t row = key - tables[index].first;
-  const StoredRow<M> stored{view.dtype, view.weights, row * dim,
-                            rounding_key(view.seed, *view.step, view.first_row + row)};
+  const StoredRow<M> stored{view, row, row * dim};
   const Columns first_pass = sorted.columns(is_active ? dim : 0);
 
-  M sums[kColumnsPerLane] = {};
+  Held<M> sums{};
   M row_state = 0;
   if constexpr (optim::kIsRowwise<Optimizer>) {
     M* slot = static_cast<M*>(view.slots[0]);
     M state = is_active ? slot[row] : 0;
     M squares = 0;
     for (Columns columns = first_pass; columns.any(); columns.advance()) {
-      sorted.sum_run(start, columns, sums);
-      columns.for_each([&](int i, int column) {
-        const M gradient = update.gradient(stored.read(column), sums[i]);
+      const Held<M> weights = stored.load(columns);
+      sums = sorted.sum_run(start, columns);
+      columns.for_each([&](int i, int /*column*/) {
+        const M gradient = updates[index].gradient(weights[i], sums[i]);
         squares += gradient * gradient;
       });
     }
-    row_state = update.rule.start_row(warp_reduce(squares, Sum{}, sorted.lanes) / dim, state);
+    row_state =
+        updates[index].rule.start_row(warp_reduce(squares, Sum{}, sorted.lanes) / dim, state);
     __syncwarp();  // Every lane has read the slot.
     if (is_active && first_pass.first == 0) {
       slot[row] = state;
@@ -110,19 +119,30 @@ __device__ void update_rows(const SortedUses<M>& sorted, const PlacedTable<Optim
   constexpr int kElementSlots = optim::kIsRowwise<Optimizer> ? 0 : Optimizer::kSlots;
   const bool has_sums = optim::kIsRowwise<Optimizer> && dim <= kColumnsPerLane * sorted.lanes;
   for (Columns columns = first_pass; columns.any(); columns.advance()) {
-    if (!has_sums) {
-      sorted.sum_run(start, columns, sums);
+    // These loads are in flight while the gradient is summed.
+    Held<M> weights = stored.load(columns);
+    Held<M> states[optim::kMaxSlots];
+    for (int slot = 0; slot < kElementSlots; ++slot) {
+      states[slot] = columns.load(stored.slot(slot));
     }
-    columns.for_each([&](int i, int column) {
+    if (!has_sums) {
+      sums = sorted.sum_run(start, columns);
+    }
+    const ElementUpdate<Optimizer, M> update = updates[index];
+    columns.for_each([&](int i, int /*column*/) {
       M slots[optim::kMaxSlots] = {row_state};
       for (int slot = 0; slot < kElementSlots; ++slot) {
-        slots[slot] = static_cast<M*>(view.slots[slot])[stored.start + column];
+        slots[slot] = states[slot][i];
       }
-      stored.write(column, update(stored.read(column), sums[i], slots));
+      weights[i] = update(weights[i], sums[i], slots);
       for (int slot = 0; slot < kElementSlots; ++slot) {
-        static_cast<M*>(view.slots[slot])[stored.start + column] = slots[slot];
+        states[slot][i] = slots[slot];
       }
     });
+    stored.store(columns, weights);
+    for (int slot = 0; slot < kElementSlots; ++slot) {
+      columns.store(stored.slot(slot), states[slot]);
+    }
   }
 }
 
@@ -142,8 +162,8 @@ void update_tables(CudaContext& context, const std::vector<UpdateJob>& jobs) {
   const PlacedTable<Optimizer>* tables = upload(context, placed);
   auto* updates = context.scratch<ElementUpdate<Optimizer, M>>(count);
   launch<begin_step<Optimizer, M>>(context, grid_for(count), tables, count, updates);
-  launch<update_rows<Optimizer, M>>(context, sorted.grid(sorted.count), sorted, tables, count,
-                                    updates);
+  launch<update_rows<Optimizer, M>, kResident<M, 3>>(context, sorted.grid(sorted.count), sorted,
+                                                     tables, count, updates);
 }
 
 template <typename M>
@@ -169,9 +189,7 @@ __device__ void write_sums(const SortedUses<M>& sorted, const int64_t* runs_befo
     rows[run] = sorted.keys[start];
   }
   for (; columns.any(); columns.advance()) {
-    M sums[kColumnsPerLane] = {};
-    sorted.sum_run(start, columns, sums);
-    columns.for_each([&](int i, int column) { out[run * sorted.width + column] = sums[i]; });
+    columns.store(out + run * sorted.width, sorted.sum_run(start, columns));
   }
 }
 

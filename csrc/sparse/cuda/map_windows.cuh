@@ -112,8 +112,8 @@ void map_windows(CudaContext& context, Indices crow, int64_t rows, int64_t nnz,
   auto* starts = context.scratch<detail::WindowStart>(windows + 1);
   launch<detail::find_windows<M>>(context, grid_for((windows + 1) * kWarpSize), crow, rows, windows,
                                   starts);
-  launch<detail::map_window<T, inputs, Op>, Op::kResident>(context, {windows}, op, crow, starts, sources,
-                                            destination);
+  launch<detail::map_window<T, inputs, Op>, Op::kResidentWindows>(context, {windows}, op, crow,
+                                                                  starts, sources, destination);
 }
 
 }  // namespace sparseloom::cuda

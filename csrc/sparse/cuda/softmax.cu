@@ -37,7 +37,7 @@ template <typename T, bool log>
 struct Softmax {
   using M = Math<T>;
   using Values = typename Window<M>::Values;
-  static constexpr int kResident = sizeof(M) == 4 ? 4 : 2;
+  static constexpr int kResidentWindows = kResident<T, 4>;
   SoftmaxArgs args;
 
   __device__ static M normalizer_of(M total) {
@@ -112,7 +112,7 @@ struct SoftmaxBackward {
     M out;
     M grad;
   };
-  static constexpr int kResident = sizeof(M) == 4 && !log ? 3 : 2;
+  static constexpr int kResidentWindows = kResident < T, log ? 2 : 3 > ;
   SoftmaxBackwardArgs args;
 
   __device__ static M term(Element element) {
