@@ -3,91 +3,101 @@
 #include <sparseloom/sparse/attention_kernel.h>
 
 #include <numeric>
-#include <sparseloom/sparse/cuda/gather.cuh>
+#include <sparseloom/sparse/cuda/gather_rows.cuh>
 
 namespace sparseloom {
 namespace cuda {
 namespace {
 
-/// What forward and backward read for the entries at hand.
-template <typename T, int pack, bool is_block>
-class Entries {
+/// The bias and the dropout of the entries at hand.
+template <typename Gather>
+class Extras {
+  using T = typename Gather::T;
   using M = Math<T>;
 
  public:
   /// `order` is null unless `gather` walks the transpose.
-  __device__ Entries(const AttentionInputs& inputs, const Gather<T, pack, is_block>& gather,
-                     Indices order)
-      : inputs_(inputs), gather_(gather), order_(order) {}
-
-  /// With minus infinity for absent entries.
-  __device__ Pack<M, kGatherSize> scores(const void* own, const void* other) const {
-    auto scores = gather_.dots(own, other, inputs_.key_dim);
+  __device__ Extras(const AttentionInputs& inputs, const Gather& gather, Indices order)
+      : inputs_(inputs) {
 #pragma unroll
-    for (int i = 0; i < kGatherSize; ++i) {
-      scores[i] *= static_cast<M>(inputs_.scale);
-      if (!gather_.has(i)) {
-        scores[i] = -kInfinity<M>;
-      } else if (inputs_.bias != nullptr) {
-        scores[i] += read<T>(inputs_.bias, gather_.element(i, order_));
-      }
+    for (int i = 0; i < Gather::kEntries; ++i) {
+      keep_[i] = gather.has(i);
     }
-    return scores;
+    if (inputs.bias == nullptr && inputs.keep == nullptr) {
+      return;
+    }
+    const auto places = gather.places(order);
+    const auto place = [&](int i) { return places[i]; };
+    if (inputs.bias != nullptr) {
+      bias_ = gather.template numbers<T>(inputs.bias, place);
+    }
+    if (inputs.keep != nullptr) {
+      keep_ = gather.template numbers<bool>(inputs.keep, place);
+    }
   }
+
+  __device__ M score(int i, M dot) const { return dot * static_cast<M>(inputs_.scale) + bias_[i]; }
 
   /// `value` after dropout, or 0 for an absent entry.
   __device__ M kept(int i, M value) const {
-    const bool keep =
-        gather_.has(i) && (inputs_.keep == nullptr || inputs_.keep[gather_.element(i, order_)]);
-    return keep ? value * static_cast<M>(inputs_.keep_scale) : 0;
+    return keep_[i] != 0 ? value * static_cast<M>(inputs_.keep_scale) : 0;
   }
 
  private:
   const AttentionInputs& inputs_;
-  const Gather<T, pack, is_block>& gather_;
-  Indices order_;
+  typename Gather::Numbers bias_{};
+  typename Gather::Numbers keep_;
 };
 
 struct Attention {
+  template <typename Form>
+  static constexpr int kEntries = Form::kIsLight ? 4 : 2;
+  template <typename Form>
+  static constexpr int kResidentRows = 2;
   AttentionArgs args;
 
-  template <typename T, int pack, bool is_block>
-  __device__ void operator()(Gather<T, pack, is_block>& gather) const {
+  template <typename Gather>
+  __device__ void operator()(Gather& gather) const {
+    using T = typename Gather::T;
     using M = Math<T>;
     const AttentionInputs& inputs = args.inputs;
-    const Entries<T, pack, is_block> entries(inputs, gather, Indices{});
+    const auto q = gather.own(inputs.q, inputs.key_dim);
     M largest = -kInfinity<M>;
     M total = 0;
-    Pack<M, pack> sums{};
+    typename Gather::Features sums{};
     while (gather.advance()) {
-      auto weights = entries.scores(inputs.q, inputs.k);
+      const auto k = gather.others(inputs.k, inputs.key_dim);
+      const auto v = gather.others(inputs.v, inputs.value_dim);
+      const Extras<Gather> extras(inputs, gather, Indices{});
+      auto weights = gather.dots(q, k);
       const M previous = largest;
 #pragma unroll
-      for (int i = 0; i < kGatherSize; ++i) {
+      for (int i = 0; i < Gather::kEntries; ++i) {
+        weights[i] = gather.has(i) ? extras.score(i, weights[i]) : -kInfinity<M>;
         largest = Max()(largest, weights[i]);
       }
       const M shift = softmax_shift(largest);
       const M decay = std::exp(previous - shift);
       total *= decay;
 #pragma unroll
-      for (int j = 0; j < pack; ++j) {
+      for (int j = 0; j < Gather::kPack; ++j) {
         sums[j] *= decay;
       }
 #pragma unroll
-      for (int i = 0; i < kGatherSize; ++i) {
+      for (int i = 0; i < Gather::kEntries; ++i) {
         const M power = std::exp(weights[i] - shift);
         total += power;
-        weights[i] = entries.kept(i, power);
+        weights[i] = extras.kept(i, power);
       }
-      gather.accumulate(sums, weights, inputs.v, inputs.value_dim);
+      gather.accumulate(sums, weights, v);
     }
 
-    const Team<is_block> team = gather.team();
+    const auto team = gather.team();
     const M shift = softmax_shift(team.reduce(largest, Max()));
     const M decay = std::exp(largest - shift);
     total = team.reduce(total * decay, Sum());
     const M factor = total == 0 ? 0 : 1 / total;
-    gather.store(args.out, inputs.value_dim, sums, decay * factor);
+    gather.store_row(args.out, inputs.value_dim, sums, decay * factor);
     if (gather.has_vector() && gather.leads_head() && team.slice() == 0) {
       const int64_t place = gather.row() * 2 * inputs.heads + gather.head();
       write<M>(args.normalizers, place, shift);
@@ -98,12 +108,18 @@ struct Attention {
 
 /// `grad_out[i] . out[i]` for each row and head, which is dL/dp averaged with the weights p.
 struct MeanGradients {
+  template <typename Form>
+  static constexpr int kEntries = 1;
+  template <typename Form>
+  static constexpr int kResidentRows = 4;
   AttentionBackwardArgs args;
   void* mean_grads;
 
-  template <typename T, int pack, bool is_block>
-  __device__ void operator()(Gather<T, pack, is_block>& gather) const {
-    const Math<T> mean = gather.own_dot(args.grad_out, args.out, args.inputs.value_dim);
+  template <typename Gather>
+  __device__ void operator()(Gather& gather) const {
+    using T = typename Gather::T;
+    const int64_t dim = args.inputs.value_dim;
+    const Math<T> mean = gather.dot(gather.own(args.grad_out, dim), gather.own(args.out, dim), dim);
     if (gather.has_vector() && gather.leads_head() && gather.team().slice() == 0) {
       write<Math<T>>(mean_grads, gather.row() * args.inputs.heads + gather.head(), mean);
     }
@@ -111,53 +127,63 @@ struct MeanGradients {
 };
 
 struct AttentionBackward {
+  template <typename Form>
+  static constexpr int kEntries = Form::kIsHeavy ? 1 : 2;
+  template <typename Form>
+  static constexpr int kResidentRows = 2;
   AttentionBackwardArgs args;
   const void* mean_grads;
   void* grad_scores;
 
-  template <typename T, int pack, bool is_block>
-  __device__ void operator()(Gather<T, pack, is_block>& gather) const {
+  template <typename Gather>
+  __device__ void operator()(Gather& gather) const {
+    using T = typename Gather::T;
     using M = Math<T>;
     const AttentionInputs& inputs = args.inputs;
-    const Entries<T, pack, is_block> entries(inputs, gather, args.order);
-    Pack<M, pack> grad_k{};
-    Pack<M, pack> grad_v{};
+    const auto k = gather.own(inputs.k, inputs.key_dim);
+    const auto v = gather.own(inputs.v, inputs.value_dim);
+    typename Gather::Features grad_k{};
+    typename Gather::Features grad_v{};
     while (gather.advance()) {
-      const auto scores = entries.scores(inputs.k, inputs.q);
-      const auto grad_weights = gather.dots(inputs.v, args.grad_out, inputs.value_dim);
-      Pack<M, kGatherSize> weights{};
-      Pack<M, kGatherSize> grads{};
+      const auto q = gather.others(inputs.q, inputs.key_dim);
+      const auto grad_out = gather.others(args.grad_out, inputs.value_dim);
+      const auto query = [&](int i) { return gather.other(i); };
+      const auto shift = [&](int i) { return 2 * query(i) - gather.head(); };
+      const auto factor = [&](int i) { return shift(i) + inputs.heads; };
+      const auto shifts = gather.template numbers<M>(args.normalizers, shift);
+      const auto factors = gather.template numbers<M>(args.normalizers, factor);
+      const auto means = gather.template numbers<M>(mean_grads, query);
+      const Extras<Gather> extras(inputs, gather, args.order);
+
+      auto weights = gather.dots(k, q);
+      auto grads = gather.dots(v, grad_out);
 #pragma unroll
-      for (int i = 0; i < kGatherSize; ++i) {
-        if (gather.has(i)) {
-          const int64_t query = gather.other(i);
-          const int64_t place = 2 * query - gather.head();
-          const M probability = std::exp(scores[i] - read<M>(args.normalizers, place)) *
-                                read<M>(args.normalizers, place + inputs.heads);
-          weights[i] = entries.kept(i, probability);
-          grads[i] = probability * (entries.kept(i, grad_weights[i]) - read<M>(mean_grads, query));
-          if (gather.leads_head()) {
-            const int64_t element = gather.element(i, args.order);
-            write<M>(grad_scores, element, grads[i]);
-            if (args.grad_bias != nullptr) {
-              write<T>(args.grad_bias, element, grads[i]);
-            }
-          }
-        }
+      for (int i = 0; i < Gather::kEntries; ++i) {
+        const M probability = std::exp(extras.score(i, weights[i]) - shifts[i]) * factors[i];
+        weights[i] = extras.kept(i, probability);
+        grads[i] = gather.has(i) ? probability * (extras.kept(i, grads[i]) - means[i]) : 0;
       }
-      gather.accumulate(grad_k, grads, inputs.q, inputs.key_dim);
-      gather.accumulate(grad_v, weights, args.grad_out, inputs.value_dim);
+      gather.accumulate(grad_k, grads, q);
+      gather.accumulate(grad_v, weights, grad_out);
+      const auto places = gather.places(args.order);
+      gather.template store<M>(grad_scores, places, grads);
+      if (args.grad_bias != nullptr) {
+        gather.template store<T>(args.grad_bias, places, grads);
+      }
     }
-    gather.store(args.grad_k, inputs.key_dim, grad_k, static_cast<M>(inputs.scale));
-    gather.store(args.grad_v, inputs.value_dim, grad_v);
+    gather.store_row(args.grad_k, inputs.key_dim, grad_k, static_cast<M>(inputs.scale));
+    gather.store_row(args.grad_v, inputs.value_dim, grad_v);
   }
 };
 
-/// Calls `body.operator()<T, pack>()`; `aligned` is about the operands other than the inputs.
-template <typename Body>
-void dispatch_inputs(const AttentionInputs& inputs, bool aligned, const Body& body) {
-  dispatch_packs(inputs.dtype, aligned && are_aligned(inputs.q, inputs.k, inputs.v),
-                 std::gcd(inputs.key_dim, inputs.value_dim), body);
+/// `aligned` is about the operands other than the inputs.
+Operands operands_of(const AttentionInputs& inputs, int64_t out_dim, bool aligned) {
+  return {inputs.dtype,
+          inputs.heads,
+          std::max(inputs.key_dim, inputs.value_dim),
+          out_dim,
+          std::gcd(inputs.key_dim, inputs.value_dim),
+          aligned && are_aligned(inputs.q, inputs.k, inputs.v)};
 }
 
 }  // namespace
@@ -166,11 +192,9 @@ void dispatch_inputs(const AttentionInputs& inputs, bool aligned, const Body& bo
 template <>
 void run_cuda(const AttentionArgs& args, CudaContext& context) {
   const AttentionInputs& inputs = args.inputs;
-  const int64_t dim = std::max(inputs.key_dim, inputs.value_dim);
-  cuda::dispatch_inputs(inputs, cuda::are_aligned(args.out), [&]<typename T, int pack>() {
-    const auto layout = cuda::feature_layout(inputs.heads, dim, inputs.value_dim, pack);
-    cuda::gather_rows<T, pack>(context, inputs.pattern, layout, cuda::Attention{args});
-  });
+  cuda::gather_rows(context, inputs.pattern,
+                    cuda::operands_of(inputs, inputs.value_dim, cuda::are_aligned(args.out)),
+                    cuda::Attention{args});
 }
 
 template <>
@@ -178,15 +202,13 @@ void run_cuda(const AttentionBackwardArgs& args, CudaContext& context) {
   const AttentionInputs& inputs = args.inputs;
   const int64_t dim = std::max(inputs.key_dim, inputs.value_dim);
   const bool aligned = cuda::are_aligned(args.out, args.grad_out, args.grad_k, args.grad_v);
-  cuda::dispatch_inputs(inputs, aligned, [&]<typename T, int pack>() {
+  cuda::dispatch_floating(inputs.dtype, [&]<typename T>() {
     void* grad_scores = context.scratch<cuda::Math<T>>(inputs.pattern.nnz * inputs.heads);
     void* mean_grads = context.scratch<cuda::Math<T>>(inputs.pattern.flat_rows() * inputs.heads);
-    cuda::gather_rows<T, pack>(context, inputs.pattern,
-                               cuda::feature_layout(inputs.heads, dim, /*out_dim=*/0, pack),
-                               cuda::MeanGradients{args, mean_grads});
-    cuda::gather_rows<T, pack>(context, args.transposed,
-                               cuda::feature_layout(inputs.heads, dim, dim, pack),
-                               cuda::AttentionBackward{args, mean_grads, grad_scores});
+    cuda::gather_rows(context, inputs.pattern, cuda::operands_of(inputs, /*out_dim=*/0, aligned),
+                      cuda::MeanGradients{args, mean_grads});
+    cuda::gather_rows(context, args.transposed, cuda::operands_of(inputs, dim, aligned),
+                      cuda::AttentionBackward{args, mean_grads, grad_scores});
     if (inputs.key_dim > 0) {
       run_cuda(args.second_pass(grad_scores), context);
     }

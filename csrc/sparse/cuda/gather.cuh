@@ -1,53 +1,59 @@
 // Walks a row's entries and gathers from dense operands of shape `[rows, heads, dim]`.
 //
 // Rows are shared out as in rows.cuh. A team's columns cover several heads, with a few lanes for
-// each, and each lane moves `pack` features at once. A thread takes kGatherSize entries at a time,
-// so that their loads are in flight together.
+// each, and each lane moves a pack of features at once. A thread takes a few entries at a time.
+// An op should issue all their loads before it uses any, and none behind a branch, so that it waits
+// for memory once.
 #pragma once
 
 #include <sparseloom/sparse/pattern_kernel.h>
 
+#include <array>
 #include <sparseloom/sparse/cuda/rows.cuh>
 
 namespace sparseloom::cuda {
-
-constexpr int kGatherSize = 4;
 
 /// How heads and features map to columns and tiles.
 struct FeatureLayout {
   int64_t heads;
   int head_lane_bits;     // log2 of the lanes for one head
   int64_t feature_tiles;  // for each tile of heads
-  Tiling tiling;
 };
 
-/// `dim` is the longest vector that is read, and `out_dim` the length of the one written, if any.
-inline FeatureLayout feature_layout(int64_t heads, int64_t dim, int64_t out_dim, int pack) {
-  const int head_lane_bits = lane_bits(dim / pack);
-  const int head_bits = std::min(lane_bits(heads), kWarpBits - head_lane_bits);
-  const int64_t feature_tiles = std::max<int64_t>(ceil_div(out_dim, pack << head_lane_bits), 1);
-  const int64_t tiles = ceil_div(heads, 1 << head_bits) * feature_tiles;
-  return {heads, head_lane_bits, feature_tiles, {head_lane_bits + head_bits, tiles}};
-}
+/// What a kernel is compiled for. A vector is wide if one warp cannot hold it at once.
+template <typename Element, int pack, bool may_be_wide>
+struct Form {
+  using T = Element;
+  static constexpr int kPack = pack;
+  static constexpr bool kMayBeWide = may_be_wide;
+  // The forms that need the fewest registers and the most.
+  static constexpr bool kIsLight = std::is_same_v<T, float> && !may_be_wide;
+  static constexpr bool kIsHeavy = pack > 1 && may_be_wide;
+};
 
-/// Calls `body.operator()<T, pack>()`. Packs need `aligned` operands and dims that they divide.
-template <typename Body>
-void dispatch_packs(Dtype dtype, bool aligned, int64_t common_dim, const Body& body) {
-  dispatch_floating(dtype, [&]<typename T>() {
-    if (aligned && common_dim % kPackSize<T> == 0) {
-      body.template operator()<T, kPackSize<T>>();
-    } else {
-      body.template operator()<T, 1>();
-    }
-  });
-}
-
-template <typename T, int pack, bool is_block>
+template <typename Form, int entries, bool is_block>
 class Gather {
  public:
+  using T = typename Form::T;
   using M = Math<T>;
-  using Numbers = Pack<M, kGatherSize>;  // one for each entry at hand
-  using Features = Pack<M, pack>;        // this thread's part of an output vector
+  static constexpr int kPack = Form::kPack;
+  static constexpr int kEntries = entries;
+  using Numbers = std::array<M, kEntries>;  // one for each entry at hand
+  using Places = std::array<int64_t, kEntries>;
+  using Features = std::array<M, kPack>;  // this thread's part of an output vector
+
+  /// The row's vector in an operand, with this thread's part of it loaded.
+  struct Own {
+    const T* part;
+    Pack<T, kPack> values;
+  };
+
+  /// The same for the vectors of the entries at hand.
+  struct Others {
+    const T* part;  // of column 0
+    int64_t dim;
+    Pack<T, kPack> values[kEntries];
+  };
 
   __device__ Gather(const PatternView& pattern, const FeatureLayout& layout, Team<is_block> team,
                     const Row& row, int64_t tile)
@@ -55,127 +61,211 @@ class Gather {
         col_(pattern.col),
         heads_(layout.heads),
         head_lanes_(1 << layout.head_lane_bits),
-        head_((tile / layout.feature_tiles * team.width() + team.column()) >>
-              layout.head_lane_bits),
-        tile_start_(tile % layout.feature_tiles * head_lanes_ * pack),
-        has_vector_(row.exists && head_ < heads_),
         row_(row.index),
-        own_(row.index * heads_ + head_),
-        column_base_(pattern.column_base(row.index)),
-        next_(row.begin + team.slice()),
-        end_(has_vector_ ? row.begin + row.length : 0) {}
+        next_(row.begin + team.slice()) {
+    const int64_t head_tile = Form::kMayBeWide ? tile / layout.feature_tiles : tile;
+    head_ = (head_tile * team.width() + team.column()) >> layout.head_lane_bits;
+    const int64_t feature_tile = Form::kMayBeWide ? tile % layout.feature_tiles : 0;
+    feature_ = feature_tile * head_lanes_ * kPack + lane_start();
+    has_vector_ = row.exists && head_ < heads_;
+    first_other_ = pattern.column_base(row.index) * heads_ + head_;
+    left_ = has_vector_ ? team.steps(row) : 0;
+    load_next_columns();
+  }
 
   /// Takes the next entries. It is false for the whole warp at once, so that every lane reaches the
   /// shuffles in the loop that it controls.
   __device__ bool advance() {
     first_ = next_;
-    next_ += kGatherSize * team_.depth();
-#pragma unroll
-    for (int i = 0; i < kGatherSize; ++i) {
-      others_[i] = has(i) ? (column_base_ + col_[entry(i)]) * heads_ + head_ : 0;
-    }
+    count_ = next_count();
+    columns_ = next_columns_;
+    next_ += kEntries * team_.depth();
+    left_ -= count_;
+    load_next_columns();
     return __any_sync(kAllLanes, has(0));
   }
 
-  __device__ int64_t entry(int i) const { return first_ + i * team_.depth(); }
-  __device__ bool has(int i) const { return entry(i) < end_; }
-  /// The place of entry i's number in a `[nnz, heads]` array, which may be in another `order`.
-  __device__ int64_t element(int i, Indices order = {}) const {
-    return (order.data == nullptr ? entry(i) : order[entry(i)]) * heads_ + head_;
-  }
+  __device__ bool has(int i) const { return i < count_; }
   /// The number of entry i's vector in a gathered operand.
-  __device__ int64_t other(int i) const { return others_[i]; }
+  __device__ int64_t other(int i) const { return first_other_ + int64_t{columns_[i]} * heads_; }
   __device__ Team<is_block> team() const { return team_; }
   __device__ int64_t row() const { return row_; }
   __device__ int64_t head() const { return head_; }
   __device__ bool has_vector() const { return has_vector_; }
   /// The same for the whole block.
-  __device__ bool in_first_tile() const { return tile_start_ == 0; }
+  __device__ bool in_first_tile() const { return feature_ == lane_start(); }
   /// True for one of the threads that share a head and a slice.
-  __device__ bool leads_head() const { return in_first_tile() && lane_start() == 0; }
+  __device__ bool leads_head() const { return feature_ == 0; }
 
-  /// `own[row] . other[column]` for the entries at hand. The whole warp must call this.
-  __device__ Numbers dots(const void* own, const void* other, int64_t dim) const {
-    Numbers sums{};
-    for (int64_t feature = lane_start(); has(0) && feature < dim; feature += head_lanes_ * pack) {
-      const auto mine = load(own, own_, dim, feature);
-      Pack<T, pack> theirs[kGatherSize];
-      load_others(theirs, other, dim, feature);
+  /// The places of the entries' numbers in a `[nnz, heads]` array, which may be in another `order`.
+  __device__ Places places(Indices order = {}) const {
+    Places places;
 #pragma unroll
-      for (int i = 0; i < kGatherSize; ++i) {
-        sums[i] += dot(mine, theirs[i]);
-      }
+    for (int i = 0; i < kEntries; ++i) {
+      places[i] = has(i) ? first_ + i * team_.depth() : 0;
     }
-    for (int distance = 1; distance < head_lanes_; distance *= 2) {
+    if (order.data != nullptr) {
+      places = order.is_64_bit ? look_up<int64_t>(order, places) : look_up<int32_t>(order, places);
+    }
 #pragma unroll
-      for (int i = 0; i < kGatherSize; ++i) {
-        sums[i] += __shfl_xor_sync(kAllLanes, sums[i], distance);
-      }
+    for (int64_t& place : places) {
+      place = place * heads_ + head_;
     }
-    return sums;
+    return places;
   }
 
-  /// `a[row] . b[row]`. The whole warp must call this.
-  __device__ M own_dot(const void* a, const void* b, int64_t dim) const {
-    M sum = 0;
-    for (int64_t feature = lane_start(); has_vector_ && feature < dim;
-         feature += head_lanes_ * pack) {
-      sum += dot(load(a, own_, dim, feature), load(b, own_, dim, feature));
+  /// `array[place(i)]` for each entry, or 0 for an absent one.
+  template <typename U, typename Place>
+  __device__ Numbers numbers(const void* array, const Place& place) const {
+    std::array<U, kEntries> loaded{};
+#pragma unroll
+    for (int i = 0; i < kEntries; ++i) {
+      if (has(i)) {
+        loaded[i] = static_cast<const U*>(array)[place(i)];
+      }
     }
+    Numbers numbers;
+#pragma unroll
+    for (int i = 0; i < kEntries; ++i) {
+      numbers[i] = static_cast<M>(loaded[i]);
+    }
+    return numbers;
+  }
+
+  template <typename U>
+  __device__ void store(void* array, const Places& places, const Numbers& numbers) const {
+#pragma unroll
+    for (int i = 0; i < kEntries; ++i) {
+      if (has(i) && leads_head()) {
+        write<U>(array, places[i], numbers[i]);
+      }
+    }
+  }
+
+  __device__ Own own(const void* operand, int64_t dim) const {
+    const T* part = static_cast<const T*>(operand) + own_start(dim);
+    return {part, has_vector_ && feature_ < dim ? load_pack<kPack>(part) : Pack<T, kPack>{}};
+  }
+
+  __device__ Others others(const void* operand, int64_t dim) const {
+    return load(static_cast<const T*>(operand) + first_other_ * dim + feature_, dim,
+                feature_ < dim);
+  }
+
+  /// The whole warp must call this.
+  __device__ Numbers dots(const Own& own, const Others& others) const {
+    Numbers sums;
+#pragma unroll
+    for (int i = 0; i < kEntries; ++i) {
+      sums[i] = dot(own.values, others.values[i]);
+    }
+    for_other_parts(others.dim, [&](int64_t offset) {
+      const Pack<T, kPack> mine = load_pack<kPack>(own.part + offset);
+      const Others theirs = load(others.part + offset, others.dim, true);
+#pragma unroll
+      for (int i = 0; i < kEntries; ++i) {
+        sums[i] += dot(mine, theirs.values[i]);
+      }
+    });
+    return warp_reduce(sums, Sum(), head_lanes_);
+  }
+
+  /// The whole warp must call this.
+  __device__ M dot(const Own& a, const Own& b, int64_t dim) const {
+    M sum = dot(a.values, b.values);
+    for_other_parts(dim, [&](int64_t offset) {
+      sum += dot(load_pack<kPack>(a.part + offset), load_pack<kPack>(b.part + offset));
+    });
     return warp_reduce(sum, Sum(), head_lanes_);
   }
 
-  /// Adds `weights[i] * other[column]` for the entries at hand. Absent ones need finite weights.
-  __device__ void accumulate(Features& sums, const Numbers& weights, const void* other,
-                             int64_t dim) const {
-    const int64_t feature = tile_start_ + lane_start();
-    if (feature >= dim) {
-      return;
-    }
-    Pack<T, pack> theirs[kGatherSize];
-    load_others(theirs, other, dim, feature);
+  /// Absent entries need finite weights.
+  __device__ static void accumulate(Features& sums, const Numbers& weights, const Others& others) {
 #pragma unroll
-    for (int i = 0; i < kGatherSize; ++i) {
+    for (int i = 0; i < kEntries; ++i) {
 #pragma unroll
-      for (int j = 0; j < pack; ++j) {
-        sums[j] += weights[i] * static_cast<M>(theirs[i][j]);
+      for (int j = 0; j < kPack; ++j) {
+        sums[j] += weights[i] * static_cast<M>(others.values[i][j]);
       }
     }
   }
 
   /// Writes the total of all slices' `factor * sums` to `out[row]`. All teams must call this.
-  __device__ void store(void* out, int64_t dim, const Features& sums, M factor = 1) const {
-    Pack<T, pack> totals;
+  __device__ void store_row(void* out, int64_t dim, Features sums, M factor = 1) const {
 #pragma unroll
-    for (int j = 0; j < pack; ++j) {
-      totals[j] = static_cast<T>(team_.reduce(factor * sums[j], Sum()));
+    for (int j = 0; j < kPack; ++j) {
+      sums[j] *= factor;
     }
-    const int64_t feature = tile_start_ + lane_start();
-    if (has_vector_ && team_.slice() == 0 && feature < dim) {
-      store_pack(static_cast<T*>(out) + own_ * dim + feature, totals);
+    sums = team_.reduce(sums, Sum());
+    Pack<T, kPack> totals;
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) {
+      totals[j] = static_cast<T>(sums[j]);
+    }
+    if (has_vector_ && team_.slice() == 0 && feature_ < dim) {
+      store_pack(static_cast<T*>(out) + own_start(dim), totals);
     }
   }
 
  private:
-  __device__ int lane_start() const { return (threadIdx.x & (head_lanes_ - 1)) * pack; }
-
-  __device__ static Pack<T, pack> load(const void* operand, int64_t vector, int64_t dim,
-                                       int64_t feature) {
-    return load_pack<pack>(static_cast<const T*>(operand) + vector * dim + feature);
+  __device__ uint32_t lane_start() const { return (threadIdx.x & (head_lanes_ - 1)) * kPack; }
+  __device__ int64_t own_start(int64_t dim) const {
+    return (row_ * heads_ + head_) * dim + feature_;
   }
+  __device__ int next_count() const { return left_ < kEntries ? left_ : kEntries; }
 
-  __device__ void load_others(Pack<T, pack> (&packs)[kGatherSize], const void* operand, int64_t dim,
-                              int64_t feature) const {
+  /// They travel while the op works on the entries at hand. Only their low words are read.
+  __device__ void load_next_columns() {
+    const int words = col_.is_64_bit ? 2 : 1;
+    const auto* first = static_cast<const uint32_t*>(col_.data) + next_ * words;
 #pragma unroll
-    for (int i = 0; i < kGatherSize; ++i) {
-      packs[i] = has(i) ? load(operand, others_[i], dim, feature) : Pack<T, pack>{};
+    for (int i = 0; i < kEntries; ++i) {
+      next_columns_[i] = i < next_count() ? first[i * team_.depth() * words] : 0;
     }
   }
 
-  __device__ static M dot(const Pack<T, pack>& a, const Pack<T, pack>& b) {
+  template <typename Index>
+  __device__ static Places look_up(Indices order, Places places) {
+#pragma unroll
+    for (int64_t& place : places) {
+      place = static_cast<const Index*>(order.data)[place];
+    }
+    return places;
+  }
+
+  __device__ Others load(const T* part, int64_t dim, bool has_part) const {
+    const uint32_t row_bytes =
+        static_cast<uint32_t>(heads_) * static_cast<uint32_t>(dim) * sizeof(T);
+    Others others{part, dim, {}};
+#pragma unroll
+    for (int i = 0; i < kEntries; ++i) {
+      const char* address = reinterpret_cast<const char*>(part) + uint64_t{columns_[i]} * row_bytes;
+      if (has(i) && has_part) {
+        others.values[i] = load_pack<kPack>(reinterpret_cast<const T*>(address));
+      }
+    }
+    return others;
+  }
+
+  /// Of a wide vector, calls `body` with how far each of this lane's parts in
+  /// other tiles is from the one in this tile.
+  template <typename Body>
+  __device__ void for_other_parts(int64_t dim, const Body& body) const {
+    if constexpr (Form::kMayBeWide) {
+#pragma unroll 1
+      for (int64_t feature = lane_start(); has_vector_ && feature < dim;
+           feature += head_lanes_ * kPack) {
+        if (feature != feature_) {
+          body(feature - feature_);
+        }
+      }
+    }
+  }
+
+  __device__ static M dot(const Pack<T, kPack>& a, const Pack<T, kPack>& b) {
     M sum = 0;
 #pragma unroll
-    for (int j = 0; j < pack; ++j) {
+    for (int j = 0; j < kPack; ++j) {
       sum += static_cast<M>(a[j]) * static_cast<M>(b[j]);
     }
     return sum;
@@ -183,39 +273,19 @@ class Gather {
 
   Team<is_block> team_;
   Indices col_;
-  int64_t heads_;
+  uint32_t heads_;
   int head_lanes_;
-  int64_t head_;
-  int64_t tile_start_;  // the first feature that this tile writes
-  bool has_vector_;
   int64_t row_;
-  int64_t own_;  // the number of this row and head's vector in an operand
-  int64_t column_base_;
+  uint32_t head_;
+  uint32_t feature_;  // the first of this thread's part
+  bool has_vector_;
+  int64_t first_other_;  // the number of column 0's vector in a gathered operand
+  int64_t first_ = 0;    // of the entries at hand
+  int count_ = 0;
   int64_t next_;
-  int64_t end_;
-  int64_t first_ = 0;
-  int64_t others_[kGatherSize] = {};  // the vectors of the entries at hand
+  int64_t left_;  // how many of this thread's entries follow
+  std::array<uint32_t, kEntries> columns_{};
+  std::array<uint32_t, kEntries> next_columns_{};
 };
-
-template <typename T, int pack, typename Op>
-struct GatherRow {
-  PatternView pattern;
-  FeatureLayout layout;
-  Op op;
-
-  template <bool is_block>
-  __device__ void operator()(Team<is_block> team, const Row& row, int64_t tile) const {
-    Gather<T, pack, is_block> gather(pattern, layout, team, row, tile);
-    op(gather);
-  }
-};
-
-/// Calls `op(gather)` on the device for every row and tile.
-template <typename T, int pack, typename Op>
-void gather_rows(CudaContext& context, const PatternView& pattern, const FeatureLayout& layout,
-                 const Op& op) {
-  for_each_row(context, pattern.crow, pattern.flat_rows(), pattern.nnz, layout.tiling,
-               GatherRow<T, pack, Op>{pattern, layout, op});
-}
 
 }  // namespace sparseloom::cuda

@@ -1,41 +1,38 @@
 // See gather.cuh for how threads divide the work.
 #include <sparseloom/sparse/matmul_kernel.h>
 
-#include <sparseloom/sparse/cuda/gather.cuh>
+#include <sparseloom/sparse/cuda/gather_rows.cuh>
 
 namespace sparseloom {
 namespace cuda {
 namespace {
 
+template <bool with_dots>
 struct Matmul {
+  template <typename Form>
+  static constexpr int kEntries = with_dots && Form::kIsHeavy ? 2 : 4;
+  template <typename Form>
+  static constexpr int kResidentRows = Form::kIsLight ? 3 : 2;
   MatmulArgs args;
 
-  template <typename T, int pack, bool is_block>
-  __device__ void operator()(Gather<T, pack, is_block>& gather) const {
-    Pack<Math<T>, pack> sums{};
+  template <typename Gather>
+  __device__ void operator()(Gather& gather) const {
+    using T = typename Gather::T;
+    const auto y = gather.own(args.y, with_dots ? args.dim : 0);
+    typename Gather::Features sums{};
     while (gather.advance()) {
-      int64_t elements[kGatherSize] = {};
-      Pack<Math<T>, kGatherSize> weights{};
-#pragma unroll
-      for (int i = 0; i < kGatherSize; ++i) {
-        if (gather.has(i)) {
-          elements[i] = gather.element(i, args.order);
-          weights[i] = args.has_math_values ? read<Math<T>>(args.values, elements[i])
-                                            : read<T>(args.values, elements[i]);
-        }
+      const auto x = gather.others(args.x, args.dim);
+      const auto places = gather.places(args.order);
+      const auto place = [&](int i) { return places[i]; };
+      const auto weights = args.has_math_values
+                               ? gather.template numbers<Math<T>>(args.values, place)
+                               : gather.template numbers<T>(args.values, place);
+      if (with_dots && gather.in_first_tile()) {
+        gather.template store<T>(args.dots, places, gather.dots(y, x));
       }
-      gather.accumulate(sums, weights, args.x, args.dim);
-      if (args.dots != nullptr && gather.in_first_tile()) {
-        const auto dots = gather.dots(args.y, args.x, args.dim);  // `x` is now in the L1 cache.
-#pragma unroll
-        for (int i = 0; i < kGatherSize; ++i) {
-          if (gather.has(i) && gather.leads_head()) {
-            write<T>(args.dots, elements[i], dots[i]);
-          }
-        }
-      }
+      gather.accumulate(sums, weights, x);
     }
-    gather.store(args.out, args.dim, sums, static_cast<Math<T>>(args.scale));
+    gather.store_row(args.out, args.dim, sums, static_cast<Math<T>>(args.scale));
   }
 };
 
@@ -44,11 +41,14 @@ struct Matmul {
 
 template <>
 void run_cuda(const MatmulArgs& args, CudaContext& context) {
-  const bool aligned = cuda::are_aligned(args.x, args.y, args.out);
-  cuda::dispatch_packs(args.dtype, aligned, args.dim, [&]<typename T, int pack>() {
-    const auto layout = cuda::feature_layout(args.heads, args.dim, args.dim, pack);
-    cuda::gather_rows<T, pack>(context, args.pattern, layout, cuda::Matmul{args});
-  });
+  const cuda::Operands operands{args.dtype, args.heads,
+                                args.dim,   args.dim,
+                                args.dim,   cuda::are_aligned(args.x, args.y, args.out)};
+  if (args.dots == nullptr) {
+    cuda::gather_rows(context, args.pattern, operands, cuda::Matmul<false>{args});
+  } else {
+    cuda::gather_rows(context, args.pattern, operands, cuda::Matmul<true>{args});
+  }
 }
 
 }  // namespace sparseloom

@@ -134,7 +134,8 @@ __device__ void run_long_rows(const Op& op, const RowSchedule& schedule) {
 }  // namespace detail
 
 /// Calls `op(team, row, tile)` on the device for every row and tile. `crow` goes from 0 to `nnz`.
-template <typename Op>
+/// `resident` is as for `launch`.
+template <int resident = 0, typename Op>
 void for_each_row(CudaContext& context, Indices crow, int64_t rows, int64_t nnz, Tiling tiling,
                   const Op& op) {
   if (rows == 0 || tiling.tiles == 0) {
@@ -156,8 +157,8 @@ void for_each_row(CudaContext& context, Indices crow, int64_t rows, int64_t nnz,
   }
   const int blocks_y = static_cast<int>(std::min<int64_t>(tiling.tiles, kMaxBlocksY));
   const int64_t threads = rows << (tiling.width_bits + depth_bits);
-  launch<detail::run_short_rows<Op>>(context, {grid_for(threads).blocks, kBlockSize, blocks_y}, op,
-                                     schedule);
+  launch<detail::run_short_rows<Op>, resident>(
+      context, {grid_for(threads).blocks, kBlockSize, blocks_y}, op, schedule);
   launch<detail::run_long_rows<Op>>(
       context, {std::min(max_long_rows, kMaxLongRowBlocks), kMaxBlockSize, blocks_y}, op, schedule);
 }

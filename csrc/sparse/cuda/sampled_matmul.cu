@@ -1,25 +1,26 @@
 // See gather.cuh for how threads divide the work.
 #include <sparseloom/sparse/sampled_matmul_kernel.h>
 
-#include <sparseloom/sparse/cuda/gather.cuh>
+#include <sparseloom/sparse/cuda/gather_rows.cuh>
 
 namespace sparseloom {
 namespace cuda {
 namespace {
 
 struct SampledMatmul {
+  template <typename Form>
+  static constexpr int kEntries = 4;
+  template <typename Form>
+  static constexpr int kResidentRows = Form::kIsLight ? 4 : 2;
   SampledMatmulArgs args;
 
-  template <typename T, int pack, bool is_block>
-  __device__ void operator()(Gather<T, pack, is_block>& gather) const {
+  template <typename Gather>
+  __device__ void operator()(Gather& gather) const {
+    using T = typename Gather::T;
+    const auto q = gather.own(args.q, args.dim);
     while (gather.advance()) {
-      const auto dots = gather.dots(args.q, args.k, args.dim);
-#pragma unroll
-      for (int i = 0; i < kGatherSize; ++i) {
-        if (gather.has(i) && gather.leads_head()) {
-          write<T>(args.out, gather.element(i), dots[i]);
-        }
-      }
+      const auto dots = gather.dots(q, gather.others(args.k, args.dim));
+      gather.template store<T>(args.out, gather.places(), dots);
     }
   }
 };
@@ -29,11 +30,9 @@ struct SampledMatmul {
 
 template <>
 void run_cuda(const SampledMatmulArgs& args, CudaContext& context) {
-  const bool aligned = cuda::are_aligned(args.q, args.k);
-  cuda::dispatch_packs(args.dtype, aligned, args.dim, [&]<typename T, int pack>() {
-    const auto layout = cuda::feature_layout(args.heads, args.dim, 0, pack);
-    cuda::gather_rows<T, pack>(context, args.pattern, layout, cuda::SampledMatmul{args});
-  });
+  const cuda::Operands operands{args.dtype,    args.heads, args.dim,
+                                /*out_dim=*/0, args.dim,   cuda::are_aligned(args.q, args.k)};
+  cuda::gather_rows(context, args.pattern, operands, cuda::SampledMatmul{args});
 }
 
 }  // namespace sparseloom
