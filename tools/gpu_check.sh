@@ -75,7 +75,8 @@ run_sanitizer() {
   # Torch's cache of memory would hide an overrun from one tensor into the next.
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 "$sanitizer" --tool "$1" --error-exitcode 1 \
     --kernel-name kernel_substring=sparseloom \
-    "$python" "${pytest[@]}" tests/python/test_cuda.py -k "matches_the_cpu or bad_index"
+    "$python" "${pytest[@]}" tests/python/test_cuda.py \
+    -k "(matches_the_cpu or bad_index) and not later_call"
 }
 
 stage_memcheck() { run_sanitizer memcheck; }

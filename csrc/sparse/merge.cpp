@@ -225,8 +225,11 @@ struct MergeFunction : torch::autograd::Function<MergeFunction> {
                                 if_defined(operands.alpha), if_defined(operands.beta), op,
                                 for_factors);
     variable_list result{{}, {}, grad_a, grad_b, {}, {}, {}, {}};
-    if (for_factors) {
+    // A plain number lives on the host, so its gradient would wait for the device.
+    if (for_factors && ctx->needs_input_grad(3)) {
       result[4] = like_factor(grad_factors[0], operands.alpha);
+    }
+    if (for_factors && ctx->needs_input_grad(4)) {
       result[5] = like_factor(grad_factors[1], operands.beta);
     }
     return result;

@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import sparseloom as sl
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -17,7 +19,8 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 @pytest.fixture(params=DEVICES)
 def device(request):
-    return torch.device(request.param)
+    yield torch.device(request.param)
+    sl.check()  # Or a deferred error would fail the next test.
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,8 @@ import sparseloom as sl
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+# Second derivatives use index_add, whose order of additions varies on a GPU.
+ATOMIC_NOISE = 1e-10
 
 
 def from_mask(mask, heads=(), dtype=torch.float64, index=torch.int64):

@@ -79,7 +79,6 @@ std::vector<Node> Loop::run() {
     const Stopwatch stopwatch;
     const int64_t rows_before = position_.rows;
     train_epoch();
-    mean_loss();
     const bool is_whole = position_.batch >= batches_per_epoch_;
     close_epoch(stopwatch.seconds(), position_.rows - rows_before);
     if (is_whole) {
@@ -98,7 +97,7 @@ std::vector<Node> Loop::run() {
   return history_ ? history_->records() : std::vector<Node>();
 }
 
-void Loop::train_epoch() {
+void Loop::train_epoch() try {
   loss_sum_ = at::scalar_tensor(position_.loss_sum, at::device(device_).dtype(at::kDouble));
   const ExampleStream stream = splits_.stream(Split::kTrain, {.batch_size = settings_.batch_size,
                                                               .shuffle = settings_.shuffle,
@@ -124,6 +123,13 @@ void Loop::train_epoch() {
       after_step();
     }
   }
+  mean_loss();
+} catch (const c10::Error& error) {
+  // A GPU reports a refused step from some later call.
+  if (error.msg().find("is not finite") == std::string::npos) {
+    throw;
+  }
+  fail_as_diverged("a gradient");
 }
 
 std::optional<Prepared> Loop::prepare_next(const ExampleStream& stream, int64_t step) {
@@ -155,15 +161,8 @@ void Loop::finish_step(const Prepared& prepared, const Output& output) {
   if (device_.is_cpu()) {
     mean_loss();
   }
-  try {
-    model_.step(settings_.schedule.factor(position_.step, settings_.epochs * batches_per_epoch_),
-                settings_.clip_norm);
-  } catch (const c10::Error& error) {
-    if (error.msg().find("finite") == std::string::npos) {
-      throw;
-    }
-    fail_as_diverged("a gradient");
-  }
+  model_.step(settings_.schedule.factor(position_.step, settings_.epochs * batches_per_epoch_),
+              settings_.clip_norm);
   ++position_.step;
   ++position_.batch;
   position_.rows += rows;
@@ -243,7 +242,8 @@ void Loop::checkpoint_if_due(double seconds) {
 }
 
 void Loop::fail_as_diverged(const std::string& symptom) const {
-  throw std::runtime_error(concat(symptom, " is NaN or infinite at step ", position_.step + 1,
+  throw std::runtime_error(concat(symptom, " is NaN or infinite ", device_.is_cpu() ? "at" : "by",
+                                  " step ", position_.step + 1,
                                   "; what was saved before is whole. Lower the learning rate or "
                                   "set train.clip_norm"));
 }

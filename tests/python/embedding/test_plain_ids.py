@@ -113,6 +113,7 @@ def test_a_sum_that_is_not_finite_refuses_the_step(terms):
     emb({"x": torch.tensor([0, 2, 2])})["x"].backward(torch.tensor([1, *terms])[:, None])
     with pytest.raises(RuntimeError, match="finite"):
         emb.apply_gradients()
+        sl.check()
     assert_same_bits(emb, before)
 
 

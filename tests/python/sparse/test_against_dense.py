@@ -6,7 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparseloom as sl
-from matrices import FLOATS, INTEGERS, OPERATIONS, Problem, random_matrix, with_row_lengths
+from matrices import (
+    ATOMIC_NOISE,
+    FLOATS,
+    INTEGERS,
+    OPERATIONS,
+    Problem,
+    random_matrix,
+    with_row_lengths,
+)
 
 every_op = pytest.mark.parametrize("name", OPERATIONS)
 sizes = st.integers(0, 9)
@@ -104,5 +112,9 @@ def test_gradcheck(name, shape, heads, device):
         problem.ours, problem.inputs, check_forward_ad=True, check_batched_grad=True
     )
     assert torch.autograd.gradgradcheck(
-        problem.ours, problem.inputs, check_fwd_over_rev=True, fast_mode=True
+        problem.ours,
+        problem.inputs,
+        check_fwd_over_rev=True,
+        fast_mode=True,
+        nondet_tol=ATOMIC_NOISE,
     )

@@ -13,7 +13,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import sparseloom as sl
-from matrices import from_mask, mask_of, random_matrix
+from matrices import ATOMIC_NOISE, from_mask, mask_of, random_matrix
 from support import real_data
 
 
@@ -189,4 +189,4 @@ def test_second_derivatives_through_torch_sparse(layout, device):
         return sl.matmul(sl.add(sl.softmax(scores), scores), x)
 
     assert torch.autograd.gradcheck(attend, x)
-    assert torch.autograd.gradgradcheck(attend, x)
+    assert torch.autograd.gradgradcheck(attend, x, nondet_tol=ATOMIC_NOISE)

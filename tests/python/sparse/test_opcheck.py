@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import sparseloom as sl
-from matrices import OPERATIONS, Problem, random_matrix
+from matrices import ATOMIC_NOISE, OPERATIONS, Problem, random_matrix
 
 ops = torch.ops.sparseloom
 
@@ -82,7 +82,9 @@ def test_public_ops_pass_gradcheck(device):
     ):
         leaves = [tensor.detach().clone().requires_grad_() for tensor in inputs]
         assert torch.autograd.gradcheck(function, leaves, check_forward_ad=True)
-        assert torch.autograd.gradgradcheck(function, leaves, fast_mode=True)
+        assert torch.autograd.gradgradcheck(
+            function, leaves, fast_mode=True, nondet_tol=ATOMIC_NOISE
+        )
 
 
 def test_internal_ops(device):

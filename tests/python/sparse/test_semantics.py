@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sparseloom as sl
-from matrices import dense_attention, dense_softmax, densify, mask_of, random_matrix
+from matrices import ATOMIC_NOISE, dense_attention, dense_softmax, densify, mask_of, random_matrix
 from support import needs_memory, pytorch_geometric
 
 ops = torch.ops.sparseloom
@@ -180,7 +180,7 @@ def test_attention_dropout(device):
     full, dropped = (sl.attention(q, q, identity, A, dropout_p=p) for p in (0, 0.25))
     kept = dropped != 0
     torch.testing.assert_close(dropped[kept], full[kept] / 0.75)
-    assert kept.sum() / (2 * A.nnz) == pytest.approx(0.75, abs=0.03)
+    assert kept.sum().item() / (2 * A.nnz) == pytest.approx(0.75, abs=0.03)
     assert not sl.attention(q, q, identity, A, dropout_p=1).any()
 
     def with_one_mask(x):
@@ -188,7 +188,7 @@ def test_attention_dropout(device):
         return sl.attention(x, x, x, A, dropout_p=0.5)
 
     assert torch.autograd.gradcheck(with_one_mask, q, check_forward_ad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(with_one_mask, q, fast_mode=True)
+    assert torch.autograd.gradgradcheck(with_one_mask, q, fast_mode=True, nondet_tol=ATOMIC_NOISE)
 
 
 def test_operands_without_heads_broadcast(device):
