@@ -16,7 +16,7 @@ constexpr int kStretchLevels = 2;
 
 template <typename M>
 struct SortedUses {
-  struct Use {
+  struct alignas(kPackBytes) Use {
     const M* gradient;
     M weight;
     int dim;
@@ -52,19 +52,28 @@ struct SortedUses {
   /// within `key`'s run, and moves `position` past them.
   __device__ void add(Held<M>& sums, int64_t& position, int64_t end, uint64_t key, int level,
                       Columns columns) const {
+    constexpr int kRows = kRowsInFlight<M>;
     const int64_t length = length_at(level);
 #pragma unroll 1
-    for (int taken = kRowsInFlight<M>; taken == kRowsInFlight<M> && position < end;
-         position += taken * length) {
-      WeightedRow<M> rows[kRowsInFlight<M>];
+    for (int taken = kRows; taken == kRows && position < end; position += taken * length) {
+      // Indices are clamped, since a branch would make each load wait for the one before.
       taken = 0;
 #pragma unroll
-      for (int i = 0; i < kRowsInFlight<M>; ++i) {
-        const int64_t start = position + i * length;
-        if (start + length <= end && keys[start + length - 1] == key) {
-          const Use use = level == 0 ? uses[order[start]] : Use{stretch(start, level), 1, 0};
-          rows[i] = {use.gradient, use.weight};
-          ++taken;
+      for (int i = 0; i < kRows; ++i) {
+        const int64_t last = position + (i + 1) * length - 1;
+        taken += (last < end) & (keys[std::min(last, end - 1)] == key);
+      }
+      WeightedRow<M> rows[kRows];
+      if (level == 0) {
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          const Use use = uses[order[position + (i < taken ? i : 0)]];
+          rows[i] = {i < taken ? use.gradient : nullptr, i < taken ? use.weight : 0};
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          rows[i] = {i < taken ? stretch(position, level) + i * width : nullptr, 1};
         }
       }
       accumulate(sums, rows, columns);

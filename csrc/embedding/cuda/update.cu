@@ -162,8 +162,9 @@ void update_tables(CudaContext& context, const std::vector<UpdateJob>& jobs) {
   const PlacedTable<Optimizer>* tables = upload(context, placed);
   auto* updates = context.scratch<ElementUpdate<Optimizer, M>>(count);
   launch<begin_step<Optimizer, M>>(context, grid_for(count), tables, count, updates);
-  launch<update_rows<Optimizer, M>, kResident<M, 3>>(context, sorted.grid(sorted.count), sorted,
-                                                     tables, count, updates);
+  constexpr bool is_light = Optimizer::kSlots < 2 && !optim::kIsRowwise<Optimizer>;
+  launch<update_rows<Optimizer, M>, kResident<M, is_light ? 3 : 2>>(
+      context, sorted.grid(sorted.count), sorted, tables, count, updates);
 }
 
 template <typename M>

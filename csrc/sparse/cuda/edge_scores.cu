@@ -21,16 +21,20 @@ struct EdgeScores {
       return static_cast<Wrapping<T>>(read<T>(operand, index * args.heads + share.head));
     };
     const Wrapping<T> own = args.u == nullptr ? 0 : term(args.u, row.index);
-    const int64_t base = args.pattern.column_base(row.index);
-    for (int64_t step = 0; step < share.count; ++step) {
-      Wrapping<T> score = own;
-      if (args.v != nullptr) {
-        const int64_t entry = row.begin + team.slice() + (step << team.depth_bits);
-        const Wrapping<T> other = term(args.v, base + args.pattern.col[entry]);
-        score = args.u == nullptr ? other : own + other;
+    if (args.v == nullptr) {
+#pragma unroll 1
+      for (int64_t step = 0; step < share.count; ++step) {
+        write<T>(args.out, share[step], own);
       }
-      write<T>(args.out, share[step], score);
+      return;
     }
+    const int64_t base = args.pattern.column_base(row.index);
+    for_each_indexed(
+        team, row, share.count, args.pattern.col,
+        [&](int64_t column) { return term(args.v, base + column); },
+        [&](int64_t step, Wrapping<T> other) {
+          write<T>(args.out, share[step], args.u == nullptr ? other : own + other);
+        });
   }
 };
 

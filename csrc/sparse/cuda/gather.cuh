@@ -104,9 +104,7 @@ class Gather {
     for (int i = 0; i < kEntries; ++i) {
       places[i] = has(i) ? first_ + i * team_.depth() : 0;
     }
-    if (order.data != nullptr) {
-      places = order.is_64_bit ? look_up<int64_t>(order, places) : look_up<int32_t>(order, places);
-    }
+    look_up(order, places);
 #pragma unroll
     for (int64_t& place : places) {
       place = place * heads_ + head_;
@@ -222,15 +220,6 @@ class Gather {
     for (int i = 0; i < kEntries; ++i) {
       next_columns_[i] = i < next_count() ? first[i * team_.depth() * words] : 0;
     }
-  }
-
-  template <typename Index>
-  __device__ static Places look_up(Indices order, Places places) {
-#pragma unroll
-    for (int64_t& place : places) {
-      place = static_cast<const Index*>(order.data)[place];
-    }
-    return places;
   }
 
   __device__ Others load(const T* part, int64_t dim, bool has_part) const {

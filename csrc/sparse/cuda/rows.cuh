@@ -8,6 +8,7 @@
 // The second kernel's queue is in no fixed order, but what is computed for a row never varies.
 #pragma once
 
+#include <array>
 #include <sparseloom/core/cuda/dtype.cuh>
 #include <sparseloom/core/cuda/reduce.cuh>
 
@@ -180,6 +181,53 @@ struct Share {
   int64_t first;
   int64_t stride;
 };
+
+/// Replaces each place by the index there, unless `indices` is null. The loads are issued together.
+template <size_t count>
+__device__ void look_up(Indices indices, std::array<int64_t, count>& places) {
+  const auto replace = [&](const auto* array) {
+#pragma unroll
+    for (int64_t& place : places) {
+      place = array[place];
+    }
+  };
+  if (indices.data != nullptr) {
+    indices.is_64_bit ? replace(static_cast<const int64_t*>(indices.data))
+                      : replace(static_cast<const int32_t*>(indices.data));
+  }
+}
+
+/// Calls `body(step, load(index))` for a thread's first `steps` entries, with each one's index or,
+/// if `indices` is null, its own number. It waits for memory twice for every four entries.
+template <bool is_block, typename Load, typename Body>
+__device__ void for_each_indexed(Team<is_block> team, const Row& row, int64_t steps,
+                                 Indices indices, const Load& load, const Body& body) {
+  constexpr int kBatch = 4;
+#pragma unroll 1
+  for (int64_t step = 0; step < steps; step += kBatch) {
+    const int64_t first = row.begin + team.slice() + (step << team.depth_bits);
+    const auto count = static_cast<int>(std::min<int64_t>(steps - step, kBatch));
+    std::array<int64_t, kBatch> places;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      places[i] = first + (i < count ? i * team.depth() : 0);
+    }
+    look_up(indices, places);
+    decltype(load(0)) loaded[kBatch]{};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (i < count) {
+        loaded[i] = load(places[i]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (i < count) {
+        body(step + i, loaded[i]);
+      }
+    }
+  }
+}
 
 /// What a softmax subtracts from its scores, given the largest. A row of only minus infinity must
 /// not turn into NaN.

@@ -15,12 +15,10 @@ struct SumRow {
   __device__ void operator()(Team<is_block> team, const Row& row, int64_t tile) const {
     const Share share(team, row, tile, args.heads);
     Wrapping<T> total = 0;
-#pragma unroll 4
-    for (int64_t step = 0; step < share.count; ++step) {
-      const int64_t entry = row.begin + team.slice() + (step << team.depth_bits);
-      const int64_t source = args.order.data == nullptr ? entry : args.order[entry];
-      total += static_cast<Wrapping<T>>(read<T>(args.values, source * args.heads + share.head));
-    }
+    for_each_indexed(
+        team, row, share.count, args.order,
+        [&](int64_t entry) { return read<T>(args.values, entry * args.heads + share.head); },
+        [&](int64_t, Math<T> value) { total += static_cast<Wrapping<T>>(value); });
     total = team.reduce(total, Sum());
     if (row.exists && team.slice() == 0 && share.head < args.heads) {
       write<T>(args.out, row.index * args.heads + share.head, total);
