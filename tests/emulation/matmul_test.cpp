@@ -51,6 +51,14 @@ TEST(Matmul, DtypesAndAlignment) {
   }
 }
 
+TEST(Matmul, RefusesWhatItsAddressesCannotHold) {
+  const TestPattern wide({0}, Dtype::Int64, 1, int64_t{1} << 32);
+  EXPECT_THROW(emulate(MatmulArgs{wide.view(), {}, 1, 1, Dtype::Float32}), std::runtime_error);
+  const TestPattern small({0});
+  EXPECT_THROW(emulate(SampledMatmulArgs{small.view(), 1 << 9, 1 << 20, Dtype::Float64}),
+               std::runtime_error);
+}
+
 TEST(Matmul, Empty) {
   compare_matmul(TestPattern(Integers{}), 1, 4);
   compare_matmul(TestPattern({0, 0}), 1, 4);

@@ -30,6 +30,19 @@ struct GatherRow {
   }
 };
 
+/// With these limits, the address of a gathered vector takes one instruction.
+inline void check_limits(const PatternView& pattern, const Operands& operands) {
+  const auto check = [](const std::string& what, int64_t size, int bits) {
+    if (size >> bits != 0) {
+      throw std::runtime_error("sparseloom: on CUDA, a product or an attention needs " + what +
+                               " below 2^" + std::to_string(bits) + ", but got " +
+                               std::to_string(size));
+    }
+  };
+  check("rows and columns", std::max(pattern.rows, pattern.columns), 32);
+  check("heads * dim", operands.heads * std::max<int64_t>(operands.dim, 1), 29);
+}
+
 template <typename Form, typename Op>
 void gather_in_form(CudaContext& context, const PatternView& pattern, const Operands& operands,
                     const Op& op) {
@@ -52,10 +65,7 @@ void gather_in_form(CudaContext& context, const PatternView& pattern, const Oper
 template <typename Op>
 void gather_rows(CudaContext& context, const PatternView& pattern, const Operands& operands,
                  const Op& op) {
-  if (pattern.columns > UINT32_MAX) {
-    throw std::runtime_error(
-        "sparseloom: on CUDA, a product takes fewer than 2^32 rows and columns");
-  }
+  detail::check_limits(pattern, operands);
   dispatch_floating(operands.dtype, [&]<typename T>() {
     constexpr int kPack = kPackSize<T>;
     if (!operands.are_aligned || operands.common_dim % kPack != 0) {
