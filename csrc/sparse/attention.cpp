@@ -122,6 +122,12 @@ variable_list attention_composed(const Pattern& pattern, const at::Tensor& q, co
 using AttentionGradients =
     std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;  // q, k, v, bias
 
+/// A GPU must add the scores up as it did in forward, but picks its kernel by the addresses.
+at::Tensor aligned(const at::Tensor& grad) {
+  const bool is_offset = grad.is_cuda() && grad.storage_offset() * grad.element_size() % 16 != 0;
+  return is_offset ? grad.clone(at::MemoryFormat::Contiguous) : grad.contiguous();
+}
+
 AttentionGradients attention_backward_kernel(const Pattern& pattern, const at::Tensor& q,
                                              const at::Tensor& k, const at::Tensor& v,
                                              const OptionalTensor& bias, const OptionalTensor& keep,
@@ -153,7 +159,7 @@ AttentionGradients attention_backward_kernel(const Pattern& pattern, const at::T
                                            .order = indices_of(columns.order),
                                            .out = input_of(out.contiguous()),
                                            .normalizers = input_of(normalizers.contiguous()),
-                                           .grad_out = input_of(grad.contiguous()),
+                                           .grad_out = input_of(aligned(grad)),
                                            .grad_q = output_of(grad_q),
                                            .grad_k = output_of(grad_k),
                                            .grad_v = output_of(grad_v),

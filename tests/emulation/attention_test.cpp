@@ -99,7 +99,32 @@ TEST(Attention, DtypesDropoutAndBias) {
   for (const Dtype dtype : kFloatingDtypes) {
     const Array bias = Array::random(dtype, pattern.nnz * 2);
     compare_attention(pattern, {2, 8, 8, dtype, true, false, &bias});
-    compare_attention(pattern, {1, 8, 8, dtype, false, true});
+    compare_attention(pattern, {1, 8, 8, dtype, true, true});
+    compare_attention(TestPattern({3, 0, 9}), {2, 264, 264, dtype});
+  }
+}
+
+TEST(Attention, EveryTileOfAWideVectorSeesTheSameScore) {
+  // A row's only entry has a weight of exactly 1, however large its score is.
+  const TestPattern pattern({1});
+  for (const int64_t dim : {97, 640}) {
+    Array q = Array::random(Dtype::Float32, dim);
+    for (int64_t i = 0; i < dim; ++i) {
+      q.set(i, q[i] * 1e6);
+    }
+    const Array k = Array::random(Dtype::Float32, dim);
+    const Array grad = Array::random(Dtype::Float32, dim);
+    const AttentionInputs inputs{pattern.view(), 1,        dim,     dim, Dtype::Float32, 1, 1,
+                                 q.data(),       k.data(), k.data()};
+    Array out(Dtype::Float32, dim);
+    Array normalizers(Dtype::Float32, 2);
+    emulate(AttentionArgs{inputs, out.data(), normalizers.data()});
+    std::vector<Array> grads(3, out);
+    const TestTranspose columns(pattern);
+    emulate(AttentionBackwardArgs{inputs, columns.pattern.view(), columns.order.indices(),
+                                  out.data(), normalizers.data(), grad.data(), grads[0].data(),
+                                  grads[1].data(), grads[2].data()});
+    EXPECT_TRUE(are_close(grads[2], grad)) << dim;
   }
 }
 

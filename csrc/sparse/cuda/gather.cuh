@@ -98,6 +98,7 @@ class Gather {
   __device__ bool leads_head() const { return feature_ == 0; }
 
   /// The places of the entries' numbers in a `[nnz, heads]` array, which may be in another `order`.
+  /// An absent entry gets the place of the pattern's first.
   __device__ Places places(Indices order = {}) const {
     Places places;
 #pragma unroll
@@ -155,9 +156,9 @@ class Gather {
     Numbers sums;
 #pragma unroll
     for (int i = 0; i < kEntries; ++i) {
-      sums[i] = dot(own.values, others.values[i]);
+      sums[i] = in_first_tile() ? dot(own.values, others.values[i]) : 0;
     }
-    for_other_parts(others.dim, [&](int64_t offset) {
+    for_remaining_parts(others.dim, [&](int64_t offset) {
       const Pack<T, kPack> mine = load_pack<kPack>(own.part + offset);
       const Others theirs = load(others.part + offset, others.dim, true);
 #pragma unroll
@@ -170,8 +171,8 @@ class Gather {
 
   /// The whole warp must call this.
   __device__ M dot(const Own& a, const Own& b, int64_t dim) const {
-    M sum = dot(a.values, b.values);
-    for_other_parts(dim, [&](int64_t offset) {
+    M sum = in_first_tile() ? dot(a.values, b.values) : 0;
+    for_remaining_parts(dim, [&](int64_t offset) {
       sum += dot(load_pack<kPack>(a.part + offset), load_pack<kPack>(b.part + offset));
     });
     return warp_reduce(sum, Sum(), head_lanes_);
@@ -223,6 +224,7 @@ class Gather {
   }
 
   __device__ Others load(const T* part, int64_t dim, bool has_part) const {
+    // It fits, as do the columns; see `check_limits`.
     const uint32_t row_bytes =
         static_cast<uint32_t>(heads_) * static_cast<uint32_t>(dim) * sizeof(T);
     Others others{part, dim, {}};
@@ -236,15 +238,16 @@ class Gather {
     return others;
   }
 
-  /// Of a wide vector, calls `body` with how far each of this lane's parts in
-  /// other tiles is from the one in this tile.
+  /// Calls `body` with the offset from the loaded part of each part of a wide vector that a dot
+  /// product still lacks. All tiles add in one order, since a softmax would magnify any difference,
+  /// so only the first starts from the loaded part.
   template <typename Body>
-  __device__ void for_other_parts(int64_t dim, const Body& body) const {
+  __device__ void for_remaining_parts(int64_t dim, const Body& body) const {
     if constexpr (Form::kMayBeWide) {
 #pragma unroll 1
       for (int64_t feature = lane_start(); has_vector_ && feature < dim;
            feature += head_lanes_ * kPack) {
-        if (feature != feature_) {
+        if (feature != feature_ || !in_first_tile()) {
           body(feature - feature_);
         }
       }
