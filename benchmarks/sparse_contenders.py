@@ -21,14 +21,15 @@ def compare(
     target: float | None,
     rounds: int = 5,
     calls: int = 1,
-    tolerance: float = 1e-3,
+    rtol: float = 1e-3,
+    atol: float = 1e-3,
 ) -> None:
     """Times the steps, once each peer is seen to compute what we do."""
     expected = steps["ours"]()
     for name in steps.keys() - {"ours"}:
         for found, wanted in zip(steps[name](), expected, strict=True):
             stored = found if found.layout == torch.strided else found.values()
-            torch.testing.assert_close(stored, wanted, rtol=tolerance, atol=tolerance)
+            torch.testing.assert_close(stored, wanted, rtol=rtol, atol=atol)
     print_comparison(work, best_times(steps, rounds, calls), target)
 
 

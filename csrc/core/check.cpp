@@ -25,8 +25,8 @@ std::string describe(const Fault& fault) {
       return c10::str("must be sorted and unique, but position ", position,
                       " does not come after position ", position - 1);
     case Fault::Kind::NotFinite:
-      return "is not finite (NaN, infinite, or too large to sum), so the step was refused and no "
-             "table changed; to skip such steps, use a GradScaler";
+      return c10::str(kNotFinite, " (NaN, infinite, or too large to sum), so the step was refused ",
+                      "and no table changed; to skip such steps, use a GradScaler");
     case Fault::Kind::None:
       break;
   }

@@ -16,6 +16,9 @@ struct Subject {
 };
 std::ostream& operator<<(std::ostream& stream, const Subject& subject);
 
+/// How the message of `Fault::Kind::NotFinite` starts, for callers that recognise it.
+inline constexpr std::string_view kNotFinite = "is not finite";
+
 /// The message of a fault, to follow its subject.
 std::string describe(const Fault& fault);
 

@@ -225,7 +225,8 @@ struct MergeFunction : torch::autograd::Function<MergeFunction> {
                                 if_defined(operands.alpha), if_defined(operands.beta), op,
                                 for_factors);
     variable_list result{{}, {}, grad_a, grad_b, {}, {}, {}, {}};
-    // A plain number lives on the host, so its gradient would wait for the device.
+    // A plain number lives on the host, so its gradient would wait for the device. Only tensors
+    // count in `needs_input_grad`.
     if (for_factors && ctx->needs_input_grad(3)) {
       result[4] = like_factor(grad_factors[0], operands.alpha);
     }

@@ -21,7 +21,7 @@ SPARSELOOM_HOST_DEVICE T extremum_gradient(MergeOp op, T own, T other, T grad) {
   return loses ? T(0) : own == other ? grad / 2 : grad;
 }
 
-/// The inputs of a replay. A kernel skips any block that points outside `a` or `b`.
+/// The inputs of a replay. A plan that points outside `a` or `b` gives some result, in bounds.
 struct MergeInputs {
   MergeOp op;
   const PlanBlock* plan;  // [ceil_div(nnz, 64)]

@@ -48,6 +48,7 @@ TEST(Matmul, DtypesAndAlignment) {
   for (const Dtype dtype : kFloatingDtypes) {
     compare_matmul(pattern, 1, 8, dtype);
     compare_matmul(pattern, 1, 8, dtype, true);
+    compare_matmul(TestPattern({3, 0, 9}), 2, 264, dtype);
   }
 }
 

@@ -2,10 +2,11 @@
 //
 // A thread runs until it meets a shuffle or barrier, and a warp until it meets a barrier. That is
 // the widest skew a GPU allows, so a missing barrier shows as a wrong result. Blocks, and the
-// threads of successive blocks, run forwards and backwards in turn, to show it from both sides.
+// threads of successive blocks, run forwards or backwards, to show it from both sides.
 #include <cuda_runtime.h>
 
 #include <array>
+#include <random>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -148,8 +149,9 @@ void run_grid(dim3 grid, dim3 block, const std::function<void()>& thread) {
       block.x == 0 || block.x > kMaxThreads || block.x % kWarpSize != 0 || block.y * block.z != 1) {
     throw std::logic_error("invalid launch configuration");
   }
-  static bool backwards = false;
-  backwards = !backwards;
+  // Not in turns, or the second kernel of an op would always get the same order.
+  static std::minstd_rand coin;
+  const bool backwards = std::bernoulli_distribution()(coin);
   gridDim = grid;
   blockDim = block;
   threadIdx = {0, 0, 0};

@@ -50,10 +50,12 @@ TEST(Softmax, RowsThatEndAnywhereInAWindow) {
 }
 
 TEST(Softmax, AroundTheEndOfAWindow) {
-  constexpr int64_t kWindow = cuda::Window<float>::kEntries;
-  for (const int64_t over : {-1, 0, 1}) {
-    compare_softmax(TestPattern({kWindow + over, 0, 3}), 1);
-    compare_softmax(TestPattern({5, 0, kWindow - 5 + over, 40, 3 * kWindow + over}), 1);
+  for (const auto& [dtype, window] : {std::pair{Dtype::Float32, cuda::Window<float>::kEntries},
+                                      {Dtype::Float64, cuda::Window<double>::kEntries}}) {
+    for (const int64_t over : {-1, 0, 1}) {
+      compare_softmax(TestPattern({window + over, 0, 3}), 1, dtype);
+      compare_softmax(TestPattern({5, 0, window - 5 + over, 40, 3 * window + over}), 1, dtype);
+    }
   }
 }
 
@@ -105,17 +107,19 @@ TEST(Softmax, InfinitiesAndNaN) {
 }
 
 TEST(Softmax, InfinitiesAndNaNStayInTheirRowOfAWindow) {
-  const TestPattern pattern(Integers(300, 21));
-  Array values = Array::random(Dtype::Float32, pattern.nnz);
-  for (int64_t row = 0; row + 5 < pattern.rows; row += 7) {
-    values.set(pattern.start(row) + random_below(21), NAN);
-    values.set(pattern.start(row + 2) + random_below(21), INFINITY);
-    values.set(pattern.start(row + 3) + random_below(21), -INFINITY);
-    for (int64_t entry = pattern.start(row + 5); entry < pattern.start(row + 6); ++entry) {
-      values.set(entry, -INFINITY);
+  for (const int64_t length : {21, 1100, 4200}) {
+    const TestPattern pattern(Integers(length < 100 ? 300 : 7, length));
+    Array values = Array::random(Dtype::Float32, pattern.nnz);
+    for (int64_t row = 0; row + 5 < pattern.rows; row += 7) {
+      values.set(pattern.start(row) + random_below(length), NAN);
+      values.set(pattern.start(row + 2) + random_below(length), INFINITY);
+      values.set(pattern.start(row + 3) + random_below(length), -INFINITY);
+      for (int64_t entry = pattern.start(row + 5); entry < pattern.start(row + 6); ++entry) {
+        values.set(entry, -INFINITY);
+      }
     }
+    compare_softmax(pattern, 1, values);
   }
-  compare_softmax(pattern, 1, values);
 }
 
 }  // namespace

@@ -109,8 +109,8 @@ TEST(Union, Empty) {
 }
 
 TEST(Merge, Heads) {
-  const Union merged = union_of({40, 0, 9}, {30, 5, 50}, 100);
-  for (const int64_t heads : {2, 3, 32, 33}) {
+  const Union merged = union_of({400, 0, 9}, {300, 5, 50}, 1000);
+  for (const int64_t heads : {2, 3, 8, 16, 32, 33}) {
     compare_replays(merged, heads);
   }
 }

@@ -16,7 +16,7 @@ import sparseloom as sl
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 SIZE = 5000
-HEADS = 3
+ADAM = sl.optim.Adam(learning_rate=0.01, bias_correction=True)
 
 
 def skewed_pattern(device, seed):
@@ -34,7 +34,7 @@ def skewed_pattern(device, seed):
 class Operands:
     """The same numbers on any device."""
 
-    def __init__(self, device, dtype=torch.float64, dim=8):
+    def __init__(self, device, dtype=torch.float64, dim=8, heads=3):
         generator = torch.Generator().manual_seed(0)
 
         def draw(*shape):
@@ -42,8 +42,8 @@ class Operands:
             return numbers.to(device, dtype).requires_grad_()
 
         a, b = skewed_pattern(device, 1), skewed_pattern(device, 2)
-        self.a, self.b = a.with_values(draw(a.nnz, HEADS)), b.with_values(draw(b.nnz, HEADS))
-        self.x, self.y = draw(SIZE, HEADS, dim), draw(SIZE, HEADS, dim)
+        self.a, self.b = a.with_values(draw(a.nnz, heads)), b.with_values(draw(b.nnz, heads))
+        self.x, self.y = draw(SIZE, heads, dim), draw(SIZE, heads, dim)
         self.factor = draw()
         self.leaves = [self.a.values, self.b.values, self.x, self.y, self.factor]
 
@@ -67,23 +67,25 @@ OPS = {
     "attention": lambda o: sl.attention(o.x, o.y, o.y, o.a, bias=o.a.values),
 }
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS.keys())
+one_head_or_several = pytest.mark.parametrize("heads", [1, 3])
 
 
 class EmbeddingStep:
     """One id is frequent enough to be split across blocks."""
 
-    def __init__(self, device):
+    def __init__(self, device, optimizer=ADAM):
         torch.manual_seed(0)
         table = sl.TableConfig(vocabulary_size=500, dim=20, name="items")
-        optimizer = sl.optim.Adam(learning_rate=0.01, bias_correction=True)
-        self.module = sl.Embedding({"history": sl.FeatureConfig(table)}, optimizer=optimizer)
+        features = {name: sl.FeatureConfig(table) for name in ("history", "item")}
+        self.module = sl.Embedding(features, optimizer=optimizer)
         self.module.to(device)
         self.ids = (torch.randint(500, (6000,)) * torch.randint(2, (6000,))).to(device)
+        self.items = torch.randint(500, (300,)).to(device)
         self.offsets = torch.arange(0, 6001, 20, device=device)
 
     def __call__(self):
-        activations = self.module({"history": sl.Bags(self.ids, self.offsets)})
-        (activations["history"] + 1).square().sum().backward()
+        activations = self.module({"history": sl.Bags(self.ids, self.offsets), "item": self.items})
+        (activations["history"] + activations["item"] + 1).square().sum().backward()
         self.module.apply_gradients()
 
     def table(self):
@@ -95,9 +97,18 @@ def assert_same_bits(actual, expected):
 
 
 @every_op
-def test_repeats_the_same_bits(op, device):
-    operands = Operands(device, torch.float32)
+@one_head_or_several
+def test_repeats_the_same_bits(op, heads, device):
+    operands = Operands(device, torch.float32, heads=heads)
     assert_same_bits(operands.forward_and_backward(op), operands.forward_and_backward(op))
+
+
+def test_attention_ignores_the_address_of_its_gradient(device):
+    """Backward must add a huge score up as forward did, or the only weight of a row is not 1."""
+    q, k, v = (torch.randn(3, 50, 64, device=device) * 1000).requires_grad_()
+    upstream = torch.randn(1 + v.numel(), device=device)[1:].view_as(v)
+    out = sl.attention(q, k, v, sl.CSR.from_dense(torch.eye(50, device=device)))
+    torch.testing.assert_close(torch.autograd.grad(out, v, upstream)[0], upstream)
 
 
 def test_embedding_step_repeats_the_same_bits(device):
@@ -183,14 +194,22 @@ def capture(step):
 @needs_gpu
 class TestOnGpu:
     @every_op
-    @pytest.mark.parametrize("dim", [8, 33])
-    def test_matches_the_cpu(self, op, dim):
-        actual = Operands("cuda", dim=dim).forward_and_backward(op)
-        expected = Operands("cpu", dim=dim).forward_and_backward(op)
+    @pytest.mark.parametrize(("dim", "heads"), [(8, 3), (33, 3), (132, 1)])
+    def test_matches_the_cpu(self, op, dim, heads):
+        actual = Operands("cuda", dim=dim, heads=heads).forward_and_backward(op)
+        expected = Operands("cpu", dim=dim, heads=heads).forward_and_backward(op)
         torch.testing.assert_close(actual, expected, check_device=False)
 
-    def test_embedding_step_matches_the_cpu(self):
-        actual, expected = EmbeddingStep("cuda"), EmbeddingStep("cpu")
+    @every_op
+    def test_float32_matches_the_cpu(self, op):
+        actual = Operands("cuda", torch.float32, heads=1).forward_and_backward(op)
+        expected = Operands("cpu", heads=1).forward_and_backward(op)
+        for found, wanted in zip(actual, expected, strict=True):
+            assert (found.cpu() - wanted).norm() <= 1e-3 * wanted.norm()
+
+    @pytest.mark.parametrize("optimizer", [ADAM, sl.optim.RowwiseAdagrad(learning_rate=0.01)])
+    def test_embedding_step_matches_the_cpu(self, optimizer):
+        actual, expected = EmbeddingStep("cuda", optimizer), EmbeddingStep("cpu", optimizer)
         actual()
         expected()
         torch.testing.assert_close(actual.table().cpu(), expected.table())
@@ -215,8 +234,9 @@ class TestOnGpu:
         assert_same_bits(actual, expected)
 
     @every_op
-    def test_graph_replays_on_new_values(self, op):
-        operands = Operands("cuda")
+    @one_head_or_several
+    def test_graph_replays_on_new_values(self, op, heads):
+        operands = Operands("cuda", heads=heads)
         graph, results = capture(lambda: operands.forward_and_backward(op))
         for leaf in operands.leaves:
             leaf.detach().mul_(0.5)

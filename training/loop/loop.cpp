@@ -126,7 +126,7 @@ void Loop::train_epoch() try {
   mean_loss();
 } catch (const c10::Error& error) {
   // A GPU reports a refused step from some later call.
-  if (error.msg().find("is not finite") == std::string::npos) {
+  if (error.msg().find(kNotFinite) == std::string::npos) {
     throw;
   }
   fail_as_diverged("a gradient");

@@ -112,7 +112,7 @@ struct SoftmaxBackward {
     M out;
     M grad;
   };
-  static constexpr int kResidentWindows = kResident < T, log ? 2 : 3 > ;
+  static constexpr int kResidentWindows = kResident<T, (log ? 2 : 3)>;
   SoftmaxBackwardArgs args;
 
   __device__ static M term(Element element) {

@@ -39,11 +39,11 @@ class Window {
     __syncthreads();
     const unsigned warps =
         __ballot_sync(kAllLanes, lane < kWarps && memory.lanes_with_ends[lane] != 0);
-    opening_lane_ = last_bit(lanes & ~(~1U << lane));
-    opening_warp_ = std::max(last_bit(warps & ~(~0U << warp)), 0);
-    if (const unsigned later_lanes = lanes & ~1U << lane) {
+    opening_lane_ = last_bit(lanes & ~above(lane));
+    opening_warp_ = std::max(last_bit(warps & below(warp)), 0);
+    if (const unsigned later_lanes = lanes & above(lane)) {
       closing_thread_ = warp * kWarpSize + first_bit(later_lanes);
-    } else if (const unsigned later_warps = warps & ~1U << warp) {
+    } else if (const unsigned later_warps = warps & above(warp)) {
       const int closing_warp = first_bit(later_warps);
       closing_thread_ = closing_warp * kWarpSize + first_bit(memory.lanes_with_ends[closing_warp]);
     }
@@ -128,6 +128,8 @@ class Window {
 
   __device__ static M* staging() { return reinterpret_cast<M*>(shared().staging[warp_index()]); }
   __device__ static unsigned staged(unsigned entry) { return entry + entry / (2 * kSteps) * kPack; }
+  __device__ static unsigned below(int bit) { return (1U << bit) - 1; }
+  __device__ static unsigned above(int bit) { return ~1U << bit; }
   __device__ static int first_bit(unsigned bits) { return __ffs(bits) - 1; }
   /// -1 if there is none.
   __device__ static int last_bit(unsigned bits) { return kWarpSize - 1 - __clz(bits); }

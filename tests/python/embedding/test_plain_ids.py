@@ -113,7 +113,6 @@ def test_a_sum_that_is_not_finite_refuses_the_step(terms):
     emb({"x": torch.tensor([0, 2, 2])})["x"].backward(torch.tensor([1, *terms])[:, None])
     with pytest.raises(RuntimeError, match="finite"):
         emb.apply_gradients()
-        sl.check()
     assert_same_bits(emb, before)
 
 
@@ -207,4 +206,5 @@ def test_finite_terms_whose_sum_overflows_refuse_the_step(
     assert emb.variable.grad.isinf()  # This is what GradScaler sees.
     with pytest.raises(RuntimeError, match="finite"):
         emb.apply_gradients()
+        sl.check()
     assert_same_bits(emb, before)

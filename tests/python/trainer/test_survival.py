@@ -146,14 +146,6 @@ def test_a_failed_write_leaves_the_checkpoint_whole(project):
     assert project.outcome() == project.outcome("whole")
 
 
-def test_divergence_leaves_a_finite_checkpoint(project):
-    project.config["loss"], project.config["data"]["label"] = "mean_squared_error", "spent"
-    project.config["optimizer"] = {"type": "sgd", "learning_rate": 100}
-    assert "NaN or infinite" in project.train(checkpoint_steps=1, status=1)
-    assert all(tensor.isfinite().all() for tensor in project.weights(file="checkpoint").values())
-    assert "metrics.json" not in project.files()
-
-
 def with_checksum(header, data):
     """A file that passes the checksum, so that what lies behind that check is reached."""
     opening = b'{"__metadata__":{"crc32c":"'

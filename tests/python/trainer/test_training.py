@@ -189,3 +189,11 @@ def test_two_towers_rank_as_their_vectors_do(project):
     project.train("--set=tables.items.hash_buckets=50", out="hashed", epochs=1)
     project.run("recommend", "hashed", "--data", "users.csv", "--output", "top.csv")
     assert "not your ids, since tables.items.hash_buckets" in project.stderr
+
+
+def test_divergence_leaves_a_finite_checkpoint(project):
+    project.config["loss"], project.config["data"]["label"] = "mean_squared_error", "spent"
+    project.config["optimizer"] = {"type": "sgd", "learning_rate": 100}
+    assert "NaN or infinite" in project.train(checkpoint_steps=1, status=1)
+    assert all(tensor.isfinite().all() for tensor in project.weights(file="checkpoint").values())
+    assert "metrics.json" not in project.files()
