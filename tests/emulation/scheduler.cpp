@@ -6,7 +6,6 @@
 #include <cuda_runtime.h>
 
 #include <array>
-#include <random>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -150,8 +149,8 @@ void run_grid(dim3 grid, dim3 block, const std::function<void()>& thread) {
     throw std::logic_error("invalid launch configuration");
   }
   // Not in turns, or the second kernel of an op would always get the same order.
-  static std::minstd_rand coin;
-  const bool backwards = std::bernoulli_distribution()(coin);
+  static unsigned launches = 0;
+  const bool backwards = std::popcount(++launches) % 2 == 1;
   gridDim = grid;
   blockDim = block;
   threadIdx = {0, 0, 0};
