@@ -3,6 +3,7 @@
 FOLDER gets a checkpoint, from which a later run continues on any number of ranks.
 """
 
+import gc
 import sys
 from pathlib import Path
 from typing import Any
@@ -49,8 +50,7 @@ def own_batch(step: int) -> tuple[dict[str, Tensor], Tensor]:
     return features, (user % 2 + item % 2 > 0).float()
 
 
-def main(folder: Path) -> None:
-    dist.init_process_group("gloo")
+def train(folder: Path) -> None:
     torch.manual_seed(0)
     model = Recommender()
     state: dict[str, Any] = {"model": model, "step": 0}
@@ -80,8 +80,10 @@ def main(folder: Path) -> None:
     dist.all_reduce(total)
     if dist.get_rank() == 0:
         print(f"step {first + STEPS}: loss {total / BATCH:.5f}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    dist.init_process_group("gloo")
+    train(Path(sys.argv[1]))
+    gc.collect()  # While the model lives, so do Gloo's threads, which can abort Python's exit.
+    dist.destroy_process_group()
