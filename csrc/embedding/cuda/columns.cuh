@@ -67,15 +67,21 @@ struct WeightedRow {
   Math<T> weight = 0;
 };
 
-/// Adds the rows to `sums` in their order.
 template <typename T>
-__device__ void accumulate(Held<Math<T>>& sums, const WeightedRow<T> (&rows)[kRowsInFlight<T>],
-                           Columns columns) {
-  Held<Math<T>> values[kRowsInFlight<T>];
+__device__ auto load_rows(const WeightedRow<T> (&rows)[kRowsInFlight<T>], Columns columns) {
+  std::array<Held<Math<T>>, kRowsInFlight<T>> values;
 #pragma unroll
   for (int row = 0; row < kRowsInFlight<T>; ++row) {
     values[row] = columns.load(rows[row].values);
   }
+  return values;
+}
+
+/// Adds the rows to `sums` in their order.
+template <typename T>
+__device__ void accumulate(Held<Math<T>>& sums, const WeightedRow<T> (&rows)[kRowsInFlight<T>],
+                           Columns columns) {
+  const auto values = load_rows(rows, columns);
 #pragma unroll
   for (int row = 0; row < kRowsInFlight<T>; ++row) {
 #pragma unroll

@@ -87,11 +87,7 @@ __device__ void copy_rows(const LookupJob& job, int64_t first, Columns columns) 
   WeightedRow<T> rows[kRowsInFlight<T>];
   find_rows(rows, job, first, job.bags.count);
   for (; columns.any(); columns.advance()) {
-    Held<Math<T>> values[kRowsInFlight<T>];
-#pragma unroll
-    for (int i = 0; i < kRowsInFlight<T>; ++i) {
-      values[i] = columns.load(rows[i].values);
-    }
+    const auto values = load_rows(rows, columns);
 #pragma unroll
     for (int i = 0; i < kRowsInFlight<T>; ++i) {
       if (first + i < job.bags.count) {
