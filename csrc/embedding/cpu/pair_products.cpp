@@ -1,6 +1,7 @@
 // Each thread takes whole examples, and keeps a tile of sums in registers. Forward transposes a
 // vector's worth of examples, so that each lane follows one and no sum crosses lanes. In backward
 // the lanes are a field's columns.
+#include <c10/util/Unroll.h>
 #include <sparseloom/core/cpu/vec.h>
 #include <sparseloom/core/parallel.h>
 #include <sparseloom/embedding/pair_products_kernel.h>
@@ -17,6 +18,22 @@ constexpr int64_t kTileOthers = kIsa == Isa::AVX512 ? 5 : 3;
 /// Backward makes this many vectors of the gradients of this many fields at once.
 constexpr int64_t kTileVectors = 2;
 constexpr int64_t kTileGradients = 6;
+
+/// Calls `body(i)` with constants. A pragma unrolls too late for these tiles to stay in registers.
+template <int count>
+constexpr c10::ForcedUnroll<count> unroll;
+
+/// For a vector with several uses, which the compiler would load again for each.
+template <typename T>
+C10_ALWAYS_INLINE Vec<T> in_register(at::vec::Vectorized<T> vector) {
+  if constexpr (kIsa == Isa::DEFAULT) {
+    return vector;
+  } else {
+    Few<T, kLanes<T>> lanes = vector;
+    asm("" : "+v"(lanes));
+    return lanes;
+  }
+}
 
 template <typename T>
 C10_ALWAYS_INLINE void transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns,
@@ -69,32 +86,32 @@ template <typename V, typename Fetch>
 C10_ALWAYS_INLINE void multiply_fields(const V* fields, int64_t width, int64_t i, int64_t j,
                                        V* products, const Fetch& fetch) {
   V sums[kTileFields * kTileOthers];
-#pragma GCC unroll 16
-  for (V& sum : sums) {
-    sum = V(0);
-  }
+  unroll<kTileFields * kTileOthers>([&](int64_t k) { sums[k] = V(0); });
   const V* left = fields + i * width;
   const V* right = fields + j * width;
   for (int64_t column = 0; column < width; ++column, ++left, ++right) {
     fetch(column);
-#pragma GCC unroll 16
-    for (int64_t k = 0; k < kTileFields * kTileOthers; ++k) {
-      sums[k] =
-          at::vec::fmadd(left[k % kTileFields * width], right[k / kTileFields * width], sums[k]);
-    }
+    V factors[kTileFields];
+    unroll<kTileFields>([&](int64_t field) { factors[field] = in_register(left[field * width]); });
+    unroll<kTileOthers>([&](int64_t other) {
+      const V values = in_register(right[other * width]);
+      unroll<kTileFields>([&](int64_t field) {
+        V& sum = sums[other * kTileFields + field];
+        sum = at::vec::fmadd(factors[field], values, sum);
+      });
+    });
   }
-#pragma GCC unroll 16
-  for (int64_t k = 0; k < kTileFields * kTileOthers; ++k) {
+  unroll<kTileFields * kTileOthers>([&](int64_t k) {
     const int64_t field = i + k % kTileFields;
     const int64_t other = j + k / kTileFields;
     if (other < field) {
       products[pairs_among(field) + other] = sums[k];
     }
-  }
+  });
 }
 
 template <typename T>
-void forward(const PairProductsArgs args, int64_t begin, int64_t end) {
+[[gnu::flatten]] void forward(const PairProductsArgs args, int64_t begin, int64_t end) {
   const int64_t count = std::ssize(args.fields);
   const int64_t width = args.width;
   const int64_t pairs = pairs_among(count);
@@ -135,55 +152,39 @@ template <int64_t tile, int64_t vectors, typename T, typename Write>
 C10_ALWAYS_INLINE void sum_gradients(const T* upstream, const Vec<T>* columns, int64_t count,
                                      int64_t first, const Write& write) {
   Vec<T> sums[tile * vectors];
-#pragma GCC unroll 16
-  for (Vec<T>& sum : sums) {
-    sum = Vec<T>(0);
-  }
-  const auto add = [&](int64_t field, T factor, int64_t other) __attribute__((always_inline)) {
-#pragma GCC unroll 2
-    for (int64_t v = 0; v < vectors; ++v) {
-      Vec<T>& sum = sums[field * vectors + v];
-      sum = at::vec::fmadd(Vec<T>(factor), columns[other * vectors + v], sum);
-    }
+  unroll<tile * vectors>([&](int64_t k) { sums[k] = Vec<T>(0); });
+  // Adds `other` to each field `i` of the tile but `skipped`, times `factor_of(i)`.
+  const auto add = [&](int64_t other, const auto& factor_of, int64_t skipped = -1) {
+    Vec<T> values[vectors];
+    unroll<vectors>([&](int64_t v) { values[v] = in_register(columns[other * vectors + v]); });
+    unroll<tile * vectors>([&](int64_t k) {
+      if (k / vectors != skipped) {
+        sums[k] = at::vec::fmadd(Vec<T>(factor_of(k / vectors)), values[k % vectors], sums[k]);
+      }
+    });
   };
   // The pairs with the fields before the tile, within it, and after it.
   const T* rows = upstream + pairs_among(first);
+  const auto row_of = [&](int64_t i) { return rows + i * first + pairs_among(i); };
   for (int64_t other = 0; other < first; ++other) {
-#pragma GCC unroll 6
-    for (int64_t i = 0; i < tile; ++i) {
-      add(i, rows[i * first + pairs_among(i) + other], other);
-    }
+    add(other, [&](int64_t i) { return row_of(i)[other]; });
   }
-#pragma GCC unroll 6
-  for (int64_t j = 0; j < tile; ++j) {
-#pragma GCC unroll 6
-    for (int64_t i = 0; i < tile; ++i) {
-      if (i != j) {
-        const int64_t later = std::max(i, j);
-        add(i, rows[later * first + pairs_among(later) + first + std::min(i, j)], first + j);
-      }
-    }
-    if constexpr (kIsa != Isa::AVX512) {
-      asm("" ::: "memory");  // Else the compiler keeps each factor for its second use, and spills.
-    }
-  }
+  unroll<tile>([&](int64_t j) {
+    add(first + j, [&](int64_t i) { return row_of(std::max(i, j))[first + std::min(i, j)]; }, j);
+    asm("" : "+r"(rows));  // Else the compiler keeps each factor for its second use, and spills.
+  });
   const T* row = upstream + pairs_among(first + tile) + first;
   for (int64_t other = first + tile; other < count; row += other++) {
-#pragma GCC unroll 6
-    for (int64_t i = 0; i < tile; ++i) {
-      add(i, row[i], other);
-    }
+    add(other, [&](int64_t i) { return row[i]; });
   }
-#pragma GCC unroll 16
-  for (int64_t k = 0; k < tile * vectors; ++k) {
-    write(first + k / vectors, k % vectors, sums[k]);
-  }
+  unroll<tile * vectors>([&](int64_t k) { write(first + k / vectors, k % vectors, sums[k]); });
 }
 
 /// `vectors` vectors from `column` on, of which the last has `lanes` lanes.
 template <int64_t vectors, typename T, typename Lanes>
-C10_NOINLINE void backward_columns(const PairProductsBackwardArgs args, int64_t example,
-                                   int64_t column, Lanes lanes, Vec<T>* columns) {
+[[gnu::flatten]] C10_NOINLINE void backward_columns(const PairProductsBackwardArgs args,
+                                                    int64_t example, int64_t column, Lanes lanes,
+                                                    Vec<T>* columns) {
   const int64_t count = std::ssize(args.fields);
   const auto lanes_of = [&](int64_t v) { return v + 1 < vectors ? kLanes<T> : int64_t{lanes}; };
   for (int64_t i = 0; i < count; ++i) {
@@ -199,7 +200,7 @@ C10_NOINLINE void backward_columns(const PairProductsBackwardArgs args, int64_t 
   const Field wanted = args.fields[turn];
   const int64_t later = (example - turn + count) * wanted.stride + column;
   const int64_t share = count / 2 + 1;  // of an example's upstream gradient, for each field
-  const auto write = [&](int64_t i, int64_t v, Vec<T> sum) __attribute__((always_inline)) {
+  const auto write = [&](int64_t i, int64_t v, Vec<T> sum) {
     const Field field = args.fields[i];
     T* out = static_cast<T*>(field.gradient) + example * field.stride + column;
     sum.store(out + v * kLanes<T>, lanes_of(v));
