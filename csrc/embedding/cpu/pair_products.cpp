@@ -201,7 +201,7 @@ template <int64_t vectors, typename T, typename Lanes>
   const int64_t later = (example - turn + count) * wanted.stride + column;
   const int64_t share = count / 2 + 1;  // of an example's upstream gradient, for each field
   const auto write = [&](int64_t i, int64_t v, Vec<T> sum) {
-    const Field field = args.fields[i];
+    const Field& field = args.fields[i];  // A copy would go through the stack.
     T* out = static_cast<T*>(field.gradient) + example * field.stride + column;
     sum.store(out + v * kLanes<T>, lanes_of(v));
     if (v * kLanes<T> * sizeof(T) % kCacheLine == 0) {
