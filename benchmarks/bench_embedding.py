@@ -201,7 +201,8 @@ def pipelining(device: str) -> None:
             with threads(1):
                 plain, ahead = best_times(both_orders(ours, device), 15, CALLS).values()
             label = name + ", hashed" * hashed
-            print_row(label, milliseconds(plain), milliseconds(ahead), f"{1 - ahead / plain:.0%}")
+            saving = round(100 * (1 - ahead / plain))
+            print_row(label, milliseconds(plain), milliseconds(ahead), f"{saving}%")
 
 
 def both_orders(ours: Ours, device: str) -> dict[str, Call]:
