@@ -3,7 +3,6 @@
 FOLDER gets a checkpoint, from which a later run continues on any number of ranks.
 """
 
-import gc
 import sys
 from pathlib import Path
 from typing import Any
@@ -84,6 +83,5 @@ def train(folder: Path) -> None:
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    train(Path(sys.argv[1]))
-    gc.collect()  # While the model lives, so do Gloo's threads, which can abort Python's exit.
+    train(Path(sys.argv[1]))  # Its model ends with it, and no longer holds the group.
     dist.destroy_process_group()

@@ -1,5 +1,6 @@
 """Makes a torch optimizer drive an Embedding's updates."""
 
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +17,8 @@ class Attachment:
     """The step hooks of one optimizer. ``remove()`` undoes ``Embedding.attach``."""
 
     def __init__(self, embedding: "Embedding", optimizer: torch.optim.Optimizer, follows: bool):
+        if (earlier := _attachment_of(embedding)) is not None:
+            earlier.remove()
         self._embedding = embedding
         self._follows_scheduler = follows
         # zero_grad and GradScaler reach the collected gradients through the variable.
@@ -30,12 +33,15 @@ class Attachment:
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
         )
+        # The hooks keep this alive. A cycle would hold the tables until a garbage collection.
+        embedding._attachment = weakref.ref(self)
+        embedding._rate_factor = 1.0
         embedding._engine.expect_cleared_gradients(True)
 
     def remove(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        if self._embedding._attachment is self:
+        if _attachment_of(self._embedding) is self:
             self._embedding._attachment = None
             self._embedding._rate_factor = 1.0
             self._embedding._engine.expect_cleared_gradients(False)
@@ -84,3 +90,7 @@ class Attachment:
             initial = float(group.get("initial_lr", at_start))
             embedding._rate_factor = float(group["lr"]) / initial if initial > 0 else 1.0
         embedding.apply_gradients()
+
+
+def _attachment_of(embedding: "Embedding") -> Attachment | None:
+    return None if embedding._attachment is None else embedding._attachment()

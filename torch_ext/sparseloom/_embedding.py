@@ -1,6 +1,7 @@
 """TPU-style embeddings: a thin module around the C++ engine."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -94,7 +95,7 @@ class Embedding(nn.Module):
         self.optimizer = optim.SGD() if optimizer is None else optimizer
         self._rate_factor = 1.0
         self._activation_dtype: torch.dtype | None = None
-        self._attachment: Attachment | None = None
+        self._attachment: weakref.ref[Attachment] | None = None
         self._start_engine()
         self.variable = nn.Parameter(self._engine.variable().detach())
         self._engine.set_variable(self.variable)
@@ -232,10 +233,7 @@ class Embedding(nn.Module):
         there. With ``follow_scheduler``, each table's constant learning rate changes by the same
         factor as the optimizer's.
         """
-        if self._attachment is not None:
-            self._attachment.remove()
-        self._attachment = Attachment(self, optimizer, follow_scheduler)
-        return self._attachment
+        return Attachment(self, optimizer, follow_scheduler)
 
     def table(self, name: str) -> Tensor:
         """The ``[rows, dim]`` weights, writable in place. Refuses a sharded table."""
@@ -367,6 +365,12 @@ class Embedding(nn.Module):
         shallow = Embedding.__new__(Embedding)
         shallow.__dict__.update(self.__dict__)
         return shallow
+
+    def __del__(self) -> None:
+        # The engine must not be the last to hold the group: torch 2.11 would wait for the group's
+        # threads without releasing the GIL, which they may need.
+        if self.process_group is not None:
+            self.__dict__.pop("_engine", None)
 
 
 def _fill(weights: Tensor, initializer: Callable[[Tensor], object]) -> None:

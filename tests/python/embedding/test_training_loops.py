@@ -1,7 +1,9 @@
 """Training loops must give with sl.Embedding what they give with nn.EmbeddingBag."""
 
 import copy
+import gc
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -262,6 +264,34 @@ def test_attach_adopts_the_variable_and_can_be_undone(device):
         emb({"x": torch.tensor(0)})["x"].backward()
         finish()
         optimizer.step()
+    assert_equals(emb.table("t"), [[-1]])
+
+
+def test_an_attached_module_is_freed_with_its_optimizer(device):
+    emb = one_table([[0]], sl.optim.SGD(1), device)
+    optimizer = torch.optim.SGD(emb.parameters(), 0.1)
+    emb.attach(optimizer)
+    emb({"x": torch.tensor(0)})["x"].backward()
+    optimizer.step()
+    gc.collect()  # Torch's first optimizer is left in a cycle of frames.
+    module = weakref.ref(emb)
+    del emb, optimizer
+    assert module() is None
+
+
+@pytest.mark.parametrize("keeps_the_first", [False, True])
+def test_a_new_attachment_leaves_the_schedule_behind(keeps_the_first, device):
+    emb = one_table([[0]], sl.optim.SGD(1), device)
+    first = torch.optim.SGD(emb.parameters(), 0.1)
+    emb.attach(first)
+    first.param_groups[0]["lr"] = 0
+    first.step()
+    if not keeps_the_first:
+        del first
+    second = torch.optim.SGD(emb.parameters(), 0.1)
+    emb.attach(second, follow_scheduler=False)
+    emb({"x": torch.tensor(0)})["x"].backward()
+    second.step()
     assert_equals(emb.table("t"), [[-1]])
 
 
