@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <functional>
 #include <type_traits>
 
@@ -73,9 +74,24 @@ C10_ALWAYS_INLINE Vec<T> lanes_below(int64_t count) {
   return Vec<T>::loadu(&kLaneMasks<T, kLanes<T>>[skipped]);
 }
 
+/// at::vec folds doubles through the stack, with a stall for each lane.
+template <typename T, typename Combine>
+C10_ALWAYS_INLINE T reduce_lanes(at::vec::Vectorized<T> values, const Combine& combine) {
+  if constexpr (std::is_same_v<T, double>) {
+    const auto lanes = std::bit_cast<std::array<T, kLanes<T>>>(values);
+    Vec<T> result = values;
+    for (int64_t i = 1; i < kLanes<T>; ++i) {
+      result = combine(result, Vec<T>(lanes[i]));
+    }
+    return std::bit_cast<std::array<T, kLanes<T>>>(result)[0];
+  } else {
+    return at::vec::vec_reduce_all<T>(combine, values);
+  }
+}
+
 template <typename T>
 C10_ALWAYS_INLINE T sum_lanes(at::vec::Vectorized<T> values) {
-  return at::vec::vec_reduce_all<T>([](Vec<T> a, Vec<T> b) { return a + b; }, values);
+  return reduce_lanes(values, [](Vec<T> a, Vec<T> b) { return a + b; });
 }
 
 /// A vector of any power of two of lanes.

@@ -84,7 +84,7 @@ C10_ALWAYS_INLINE at::vec::Vectorized<T> larger(at::vec::Vectorized<T> a,
 
 template <typename T>
 C10_ALWAYS_INLINE T max_lanes(at::vec::Vectorized<T> values) {
-  return at::vec::vec_reduce_all<T>([](Vec<T> a, Vec<T> b) { return larger(a, b); }, values);
+  return reduce_lanes(values, [](Vec<T> a, Vec<T> b) { return larger(a, b); });
 }
 
 }  // namespace CPU_CAPABILITY
