@@ -16,7 +16,19 @@ struct Term {
   int64_t stride;
 };
 
-/// `Heads` is a constant if there is one head.
+/// Calls `body(heads)`, with a constant for one head, and for the usual few of float32. A loop over
+/// so few would cost more than its work.
+template <typename T, int64_t usual = std::is_same_v<T, float> ? 8 : 1, typename Body>
+void with_heads(int64_t heads, const Body& body) {
+  if constexpr (usual == 0) {
+    body(heads);
+  } else if (heads == usual) {
+    body(std::integral_constant<int64_t, usual>{});
+  } else {
+    with_heads<T, usual / 2>(heads, body);
+  }
+}
+
 template <typename T, typename Heads>
 C10_NOINLINE void score_rows(const PatternView pattern, Heads heads, Term<T> u, Term<T> v,
                              int64_t begin, int64_t end, T* __restrict out) {
@@ -46,14 +58,13 @@ void run_cpu<kIsa>(const EdgeScoresArgs& args) {
     const auto term = [&](const void* data) {
       return data ? Term<T>{static_cast<const T*>(data), args.heads} : Term<T>{zeros.data(), 0};
     };
-    const auto score = [&](auto heads) {
+    with_heads<T>(args.heads, [&](auto heads) {
       parallel_for_rows(args.pattern.crow, args.pattern.flat_rows(), heads,
                         [&](int64_t begin, int64_t end) {
                           score_rows(args.pattern, heads, term(args.u), term(args.v), begin, end,
                                      static_cast<T*>(args.out));
                         });
-    };
-    args.heads == 1 ? score(std::integral_constant<int64_t, 1>{}) : score(args.heads);
+    });
   });
 }
 
