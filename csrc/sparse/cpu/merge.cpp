@@ -1,7 +1,9 @@
-// Threads take equal ranges of the plan's blocks. With one head, a block's inputs are spread into
-// two arrays of 64 with zeros in the gaps, and combining those is a plain vector loop.
+// Threads take equal ranges of the plan's blocks. With few heads, a block's inputs are spread into
+// two arrays of 64 entries with zeros in the gaps, and combining those is a plain vector loop.
+// Backward compresses the gradient to each side's entries, and has such a loop too.
 #include <sparseloom/core/cpu/vec.h>
 #include <sparseloom/core/parallel.h>
+#include <sparseloom/sparse/cpu/spread.h>
 #include <sparseloom/sparse/merge_kernel.h>
 
 #include <bit>
@@ -11,56 +13,6 @@
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {
 namespace {
-
-constexpr int64_t kEntries = PlanBlock::kEntries;
-
-#ifdef CPU_CAPABILITY_AVX2
-/// For each mask, the source of every 4-byte lane, or -1 for a gap. An element is `width` lanes.
-template <int width>
-constexpr auto kSpreadLanes = [] {
-  std::array<std::array<int8_t, 8>, 1 << (8 / width)> table{};
-  for (size_t mask = 0; mask < table.size(); ++mask) {
-    int8_t next = 0;
-    for (int lane = 0; lane < 8; ++lane) {
-      table[mask][lane] = (mask >> (lane / width) & 1) != 0 ? next++ : -1;
-    }
-  }
-  return table;
-}();
-#endif
-
-/// Puts consecutive elements of `source` where `bits` are set, and zeros elsewhere.
-template <typename T>
-C10_ALWAYS_INLINE void spread(uint64_t bits, const T* source, [[maybe_unused]] int64_t readable,
-                              T* out) {
-#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
-  if constexpr (sizeof(T) >= 4) {
-    if (readable >= kEntries) {
-      for (int64_t i = 0; i < kEntries; i += kLanes<T>) {
-        const unsigned mask = bits >> i & ((1U << kLanes<T>)-1);
-#ifdef CPU_CAPABILITY_AVX512
-        const __m512i packed = _mm512_loadu_si512(source);
-        _mm512_storeu_si512(out + i, sizeof(T) == 4 ? _mm512_maskz_expand_epi32(mask, packed)
-                                                    : _mm512_maskz_expand_epi64(mask, packed));
-#else
-        const __m256i lanes =
-            _mm256_cvtepi8_epi32(_mm_loadu_si64(&kSpreadLanes<sizeof(T) / 4>[mask]));
-        const __m256i packed = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source));
-        _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + i),
-                            _mm256_andnot_si256(_mm256_srai_epi32(lanes, 31),
-                                                _mm256_permutevar8x32_epi32(packed, lanes)));
-#endif
-        source += std::popcount(mask);
-      }
-      return;
-    }
-  }
-#endif
-  std::fill_n(out, kEntries, T(0));
-  for (; bits != 0; bits &= bits - 1) {
-    out[std::countr_zero(bits)] = *source++;
-  }
-}
 
 bool fits(uint64_t bits, int64_t start, int64_t size) {
   return start >= 0 && start <= size - std::popcount(bits);
@@ -112,24 +64,25 @@ void replay_entries(const MergeArgs& args, const Combine& combine) {
 template <typename T, typename Combine>
 void replay(const MergeArgs& args, const Combine& combine) {
   const MergeInputs& inputs = args.inputs;
-  if (inputs.heads != 1) {
+  const int64_t heads = inputs.heads;
+  if (heads > kMostHeads<T>) {
     return replay_entries<T>(args, [=](T a, T b, bool, bool) { return combine(a, b); });
   }
   for_each_block(inputs, [&](int64_t index, const PlanBlock& block, int64_t entries) {
-    const T* packed_a = static_cast<const T*>(inputs.a) + block.a_start;
-    const T* packed_b = static_cast<const T*>(inputs.b) + block.b_start;
-    T* __restrict out = static_cast<T*>(args.out) + index * kEntries;
-    for (int64_t i = 0; i < kEntries; i += kCacheLine / sizeof(T)) {
+    const T* packed_a = static_cast<const T*>(inputs.a) + block.a_start * heads;
+    const T* packed_b = static_cast<const T*>(inputs.b) + block.b_start * heads;
+    T* __restrict out = static_cast<T*>(args.out) + index * kEntries * heads;
+    for (int64_t i = 0; i < kEntries * heads; i += kCacheLine / sizeof(T)) {
       prefetch_ahead(packed_a + i);
       prefetch_ahead(packed_b + i);
       prefetch_ahead(out + i);
     }
-    alignas(64) T a[kEntries];
-    alignas(64) T b[kEntries];
-    spread(block.in_a, packed_a, inputs.a_nnz - block.a_start, a);
-    spread(block.in_b, packed_b, inputs.b_nnz - block.b_start, b);
+    alignas(kCacheLine) BlockBuffer<T> a;
+    alignas(kCacheLine) BlockBuffer<T> b;
+    spread(block.in_a, packed_a, inputs.a_nnz - block.a_start, heads, a);
+    spread(block.in_b, packed_b, inputs.b_nnz - block.b_start, heads, b);
     const Combine local = combine;
-    for (int64_t i = 0; i < entries; ++i) {
+    for (int64_t i = 0, count = entries * heads; i < count; ++i) {
       out[i] = static_cast<T>(local(a[i], b[i]));
     }
   });
@@ -150,49 +103,72 @@ void add(const MergeArgs& args) {
   replay<T>(args, [=](M a, M b) { return alpha * a + beta * b; });
 }
 
-/// One input of the op, as the backward pass sees it.
+/// One input of the op in one block, as the backward pass sees it.
 template <typename T>
 struct Operand {
   const T* values;
+  int64_t nnz;
   uint64_t bits;
   int64_t start;
 };
 
-/// Writes one side's gradient for a block. For Add, returns its part of the factor's gradient.
+/// Writes the gradients of `count` elements of one side from `at` on. `rivals` are the other side's
+/// elements in their places. For Add, returns their part of the factor's gradient.
 template <typename T>
-double side_backward(const MergeInputs& inputs, const Operand<T>& own, const Operand<T>& other,
-                     const void* factor, const T* grad_out, T* grad) {
+C10_ALWAYS_INLINE double write_gradients(MergeOp op, const T* values, const T* rivals,
+                                         const void* factor, const T* upstream, int64_t at,
+                                         int64_t count, T* __restrict grad) {
   using M = Math<T>;
-  const int64_t heads = inputs.heads;
-  const auto for_each_element = [&](const auto& visit) {
-    int64_t at = own.start * heads;
-    for (uint64_t bits = own.bits; bits != 0; bits &= bits - 1, at += heads) {
-      const int entry = std::countr_zero(bits);
-      if (heads == 1) {
-        visit(at, entry, 0, M(grad_out[entry]));
-        continue;
-      }
-      for (int64_t head = 0; head < heads; ++head) {
-        visit(at + head, entry, head, M(grad_out[entry * heads + head]));
-      }
+  if (op != MergeOp::Add) {
+    for (int64_t i = 0; i < count; ++i) {
+      grad[at + i] =
+          static_cast<T>(extremum_gradient<M>(op, values[at + i], rivals[i], upstream[i]));
     }
-  };
-
-  if (inputs.op != MergeOp::Add) {
-    const T zero(0);
-    for_each_element([&](int64_t at, int entry, int64_t head, M g) {
-      const int64_t rival = other.start + std::popcount(other.bits & ((uint64_t{1} << entry) - 1));
-      const T* against =
-          std::array{&zero, other.values + rival * heads + head}[other.bits >> entry & 1];
-      grad[at] = static_cast<T>(extremum_gradient<M>(inputs.op, own.values[at], *against, g));
-    });
     return 0;
   }
   const M scale = *static_cast<const M*>(factor);
-  for_each_element([&](int64_t at, int, int64_t, M g) { grad[at] = static_cast<T>(scale * g); });
+  for (int64_t i = 0; i < count; ++i) {
+    grad[at + i] = static_cast<T>(scale * M(upstream[i]));
+  }
   double dot = 0;
-  if (own.values != nullptr) {
-    for_each_element([&](int64_t at, int, int64_t, M g) { dot += g * M(own.values[at]); });
+  for (int64_t i = 0; values != nullptr && i < count; ++i) {
+    dot += M(upstream[i]) * M(values[at + i]);
+  }
+  return dot;
+}
+
+/// The same for one side of a block. `grad_out` has `readable` entries left, and `zeros` has one
+/// for each head.
+template <typename T>
+double side_backward(const MergeInputs& inputs, const Operand<T>& own, const Operand<T>& other,
+                     const void* factor, const T* grad_out, int64_t readable, const T* zeros,
+                     T* grad) {
+  const MergeOp op = inputs.op;
+  const int64_t heads = inputs.heads;
+  int64_t at = own.start * heads;
+  if (heads <= kMostHeads<T>) {
+    alignas(kCacheLine) BlockBuffer<T> upstream;
+    alignas(kCacheLine) BlockBuffer<T> rivals;
+    if (op != MergeOp::Add) {
+      alignas(kCacheLine) BlockBuffer<T> others;
+      spread(other.bits, other.values + other.start * heads, other.nnz - other.start, heads,
+             others);
+      compress(own.bits, others, std::ssize(others) / heads, heads, rivals);
+    }
+    compress(own.bits, grad_out, readable, heads, upstream);
+    return write_gradients(op, own.values, rivals, factor, upstream, at,
+                           std::popcount(own.bits) * heads, grad);
+  }
+  double dot = 0;
+  for (uint64_t bits = own.bits; bits != 0; bits &= bits - 1, at += heads) {
+    const int entry = std::countr_zero(bits);
+    const T* rivals = zeros;
+    if (op != MergeOp::Add) {
+      const int64_t rival = other.start + std::popcount(other.bits & ((uint64_t{1} << entry) - 1));
+      rivals = std::array{zeros, other.values + rival * heads}[other.bits >> entry & 1];
+    }
+    dot +=
+        write_gradients(op, own.values, rivals, factor, grad_out + entry * heads, at, heads, grad);
   }
   return dot;
 }
@@ -220,13 +196,16 @@ void run_cpu<kIsa>(const MergeBackwardArgs& args) {
   dispatch_floating(inputs.dtype, [&]<typename T>() {
     // One pair for each block, so that the sums do not depend on the threads.
     std::vector<std::array<double, 2>> dots(args.grad_factors ? ceil_div(inputs.nnz, kEntries) : 0);
-    for_each_block(inputs, [&](int64_t index, const PlanBlock& block, int64_t) {
-      const Operand<T> a{static_cast<const T*>(inputs.a), block.in_a, block.a_start};
-      const Operand<T> b{static_cast<const T*>(inputs.b), block.in_b, block.b_start};
+    const std::vector<T> zeros(inputs.heads, T(0));
+    for_each_block(inputs, [&](int64_t index, const PlanBlock& block, int64_t /*entries*/) {
+      const int64_t readable = inputs.nnz - index * kEntries;
+      const Operand<T> a{static_cast<const T*>(inputs.a), inputs.a_nnz, block.in_a, block.a_start};
+      const Operand<T> b{static_cast<const T*>(inputs.b), inputs.b_nnz, block.in_b, block.b_start};
       const T* grad_out = static_cast<const T*>(args.grad_out) + index * kEntries * inputs.heads;
-      const std::array parts{
-          side_backward(inputs, a, b, inputs.alpha, grad_out, static_cast<T*>(args.grad_a)),
-          side_backward(inputs, b, a, inputs.beta, grad_out, static_cast<T*>(args.grad_b))};
+      const std::array parts{side_backward(inputs, a, b, inputs.alpha, grad_out, readable,
+                                           zeros.data(), static_cast<T*>(args.grad_a)),
+                             side_backward(inputs, b, a, inputs.beta, grad_out, readable,
+                                           zeros.data(), static_cast<T*>(args.grad_b))};
       if (!dots.empty()) {
         dots[index] = parts;
       }
