@@ -35,9 +35,10 @@ struct EntryRowsArgs {
 /// Transposes each matrix by a stable sort on columns, which need not be sorted or unique.
 struct TransposeArgs {
   PatternView pattern;
-  MutableIndices crow;   // [batch * columns + 1]
-  MutableIndices col;    // [nnz]
-  MutableIndices order;  // [nnz], where each entry of the transpose is in `pattern`
+  MutableIndices crow;  // [batch * columns + 1]
+  MutableIndices col;   // [nnz]
+  int64_t* order;       // [nnz], where each entry of the transpose is in `pattern`
+  int64_t threads = 1;  // of the CPU
 };
 
 /// Turns COO tuples into row-major positions, checking that they are in range, sorted and unique.

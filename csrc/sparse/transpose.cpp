@@ -1,3 +1,4 @@
+#include <ATen/Parallel.h>
 #include <c10/util/safe_numerics.h>
 #include <sparseloom/core/launch.h>
 #include <sparseloom/sparse/pattern_cache.h>
@@ -27,7 +28,7 @@ Outputs launch_transpose(const Pattern& pattern) {
               "transpose: the result may have at most 2^40 rows, but shape is ", pattern.shape());
   const auto [crow, col, order] = empty_outputs(pattern);
   launch(pattern.device(), TransposeArgs{view, mutable_indices_of(crow), mutable_indices_of(col),
-                                         mutable_indices_of(order)});
+                                         order.mutable_data_ptr<int64_t>(), at::get_num_threads()});
   return {crow, col, order};
 }
 

@@ -13,9 +13,9 @@ void compare_pattern(const TestPattern& pattern) {
   const Dtype dtype = pattern.col.dtype();
   Array crow(dtype, pattern.flat_columns() + 1);
   Array col(dtype, pattern.nnz);
-  Array order(dtype, pattern.nnz);
+  Array order(Dtype::Int64, pattern.nnz);
   expect_same(TransposeArgs{pattern.view(), crow.mutable_indices(), col.mutable_indices(),
-                            order.mutable_indices()},
+                            order.as<int64_t>()},
               {{crow}, {col}, {order}});
 }
 
@@ -47,7 +47,7 @@ TEST(Pattern, AfterAFaultIndicesForTorchAreStillInRange) {
   run_cuda(TransposeArgs{{crow.indices(), col.indices(), 1, 2, 3, 3},
                          new_crow.mutable_indices(),
                          new_col.mutable_indices(),
-                         {order.data(), true}},
+                         order.data()},
            context);
   std::ranges::sort(order);
   EXPECT_EQ(order, (Integers{0, 1, 2}));

@@ -29,7 +29,7 @@ TestTranspose::TestTranspose(const TestPattern& original)
   std::swap(pattern.rows, pattern.columns);
   pattern.crow = Array(original.crow.dtype(), pattern.flat_rows() + 1);
   reference(TransposeArgs{original.view(), pattern.crow.mutable_indices(),
-                          pattern.col.mutable_indices(), order.mutable_indices()});
+                          pattern.col.mutable_indices(), order.as<int64_t>()});
 }
 
 Integers threshold_lengths(int width) {

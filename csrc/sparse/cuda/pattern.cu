@@ -36,7 +36,7 @@ __device__ void fill_transpose(const TransposeArgs& args, CudaContext::Pairs sor
   const PatternView& pattern = args.pattern;
   const int64_t i = thread_index();
   if (i < pattern.nnz) {
-    args.order.set(i, sorted.values[i]);
+    args.order[i] = sorted.values[i];
     args.col.set(i, entry_rows[sorted.values[i]]);
   }
   if (i <= pattern.batch * pattern.columns) {
