@@ -2,8 +2,8 @@
 #include <sparseloom/core/launch.h>
 #include <sparseloom/core/op.h>
 #include <sparseloom/sparse/coo.h>
-#include <sparseloom/sparse/entries.h>
 #include <sparseloom/sparse/mul.h>
+#include <sparseloom/sparse/permute.h>
 #include <sparseloom/sparse/softmax.h>
 #include <sparseloom/sparse/transpose.h>
 #include <sparseloom/sparse/union.h>

@@ -3,6 +3,7 @@
 #include <sparseloom/sparse/csr.h>
 #include <sparseloom/sparse/entries.h>
 #include <sparseloom/sparse/pattern_cache.h>
+#include <sparseloom/sparse/permute.h>
 #include <sparseloom/sparse/sum.h>
 
 namespace sparseloom {

@@ -32,18 +32,6 @@ at::Tensor dense_index(const Pattern& pattern, Axis axis) {
   return indices[0] * pattern.sym_columns() + indices[2];
 }
 
-struct PermuteFunction : torch::autograd::Function<PermuteFunction> {
-  static at::Tensor forward(AutogradContext* ctx, const at::Tensor& values,
-                            const at::Tensor& order) {
-    ctx->save_for_backward({order});
-    return values.index_select(0, order);
-  }
-
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    return {unpermute(grads[0], ctx->get_saved_variables()[0]), {}};
-  }
-};
-
 }  // namespace
 
 at::Tensor entry_rows(const Subject& subject, const at::Tensor& crow, const c10::SymInt& nnz) {
@@ -70,15 +58,6 @@ c10::List<std::optional<at::Tensor>> as_index_list(const at::Tensor& indices) {
     list.push_back(coordinate);
   }
   return list;
-}
-
-at::Tensor permute(const at::Tensor& values, const at::Tensor& order) {
-  return needs_composed(values) ? values.index_select(0, order)
-                                : PermuteFunction::apply(values, order);
-}
-
-at::Tensor unpermute(const at::Tensor& values, const at::Tensor& order) {
-  return values.index_copy(0, order, values);
 }
 
 TORCH_LIBRARY_FRAGMENT(sparseloom, library) {

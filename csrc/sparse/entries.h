@@ -20,8 +20,4 @@ at::Tensor scatter_entries(const Pattern& pattern, const at::Tensor& values, Axi
 /// `[rank, nnz]` coordinates as the argument of `index` and `index_put`.
 c10::List<std::optional<at::Tensor>> as_index_list(const at::Tensor& indices);
 
-/// `values[order]` for a permutation, whose gradient needs no sum.
-at::Tensor permute(const at::Tensor& values, const at::Tensor& order);
-at::Tensor unpermute(const at::Tensor& values, const at::Tensor& order);
-
 }  // namespace sparseloom

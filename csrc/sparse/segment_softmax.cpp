@@ -1,7 +1,7 @@
 // Softmax within groups that are named by an index, with PyTorch Geometric's signature.
 #include <sparseloom/core/op.h>
-#include <sparseloom/sparse/entries.h>
 #include <sparseloom/sparse/ops.h>
+#include <sparseloom/sparse/permute.h>
 #include <sparseloom/sparse/softmax.h>
 #include <sparseloom/sparse/transpose.h>
 

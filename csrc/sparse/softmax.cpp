@@ -3,6 +3,7 @@
 #include <sparseloom/sparse/entries.h>
 #include <sparseloom/sparse/ops.h>
 #include <sparseloom/sparse/pattern_cache.h>
+#include <sparseloom/sparse/permute.h>
 #include <sparseloom/sparse/softmax.h>
 #include <sparseloom/sparse/softmax_kernel.h>
 

@@ -1,0 +1,14 @@
+// Reorders entries by a permutation that one of our sorts made, and that is not checked again.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace sparseloom {
+
+/// `values[order]`, whose gradient needs no sum.
+at::Tensor permute(const at::Tensor& values, const at::Tensor& order);
+
+/// The inverse of `permute`.
+at::Tensor unpermute(const at::Tensor& values, const at::Tensor& order);
+
+}  // namespace sparseloom
