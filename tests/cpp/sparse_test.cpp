@@ -127,6 +127,27 @@ TEST(Sparse, WideOperandsMatchDense) {
                    {random(x.sizes()), random(x.sizes()), x});
 }
 
+// These kernels move whole vectors, so under a sanitizer this finds one that passes an array's end.
+TEST_P(SparseOps, EveryDistanceFromTheEndOfABlock) {
+  const int64_t heads = std::max<int64_t>(GetParam(), 1);
+  for (int64_t count = 60; count < 150; ++count) {
+    const Pattern full = CSR::from_dense(at::ones({1, count})).pattern();
+    const Pattern half = random_matrix({1, count}).pattern();
+    for (const at::ScalarType dtype : {at::kFloat, at::kDouble, at::kBFloat16}) {
+      const at::Tensor a = at::randint(-3, 4, {count, heads}, dtype).requires_grad_();
+      const at::Tensor b = at::randint(-3, 4, {half.nnz(), heads}, dtype).requires_grad_();
+      const at::Tensor upstream = at::randint(-3, 4, a.sizes(), dtype);
+      const at::Tensor found = maximum(CSR(full, a), CSR(half, b)).values();
+      const at::Tensor expected = a.maximum(CSR(half, b).to_dense()[0]);
+      ASSERT_TRUE(found.equal(expected)) << count << " of " << dtype;
+      ASSERT_TRUE(at::cat(torch::autograd::grad({found}, {a, b}, {upstream}))
+                      .equal(at::cat(torch::autograd::grad({expected}, {a, b}, {upstream}))));
+      ASSERT_TRUE(sum(CSR(full, a), -1).equal(a.sum(0, /*keepdim=*/true)));
+      ASSERT_TRUE(CSR(full, a).transpose().values().equal(a));
+    }
+  }
+}
+
 TEST(Sparse, NamesTheFirstBadIndex) {
   try {
     const Pattern pattern(at::tensor({0, 1, 3}), at::tensor({0, 9, 7}), {2, 10});

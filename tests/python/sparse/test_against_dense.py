@@ -73,12 +73,23 @@ def test_softmax_of_logits_of_every_magnitude(length, device):
     torch.testing.assert_close(found, logits.double().softmax(1).float(), rtol=2e-5, atol=1e-30)
 
 
-@pytest.mark.parametrize("name", ["softmax", "log_softmax", "add", "maximum", "sum over dim 0"])
-@pytest.mark.parametrize("heads", [3, 4, 7, 8, 9, 15, 16, 17, 33])
-def test_heads_around_every_vector_width(name, heads, device):
-    Problem.small(
-        name, device, (40, 30), heads=(heads,), dtype=torch.float32
-    ).assert_matches_dense()
+@pytest.mark.parametrize(
+    "name",
+    ["softmax", "log_softmax", "add", "maximum", "sum over dim 0", "transpose", "edge_scores"],
+)
+@pytest.mark.parametrize("heads", [3, 4, 5, 7, 8, 9, 15, 16, 17, 33])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_heads_around_every_vector_width(name, heads, dtype, device):
+    Problem.small(name, device, (40, 30), heads=(heads,), dtype=dtype).assert_matches_dense()
+
+
+@pytest.mark.parametrize("name", ["transpose", "segment_softmax"])
+@pytest.mark.parametrize("shape", [(900, 300), (5, 200, 300), (5, 50_000)])
+@pytest.mark.parametrize("index", [torch.int32, torch.int64], ids=str)
+def test_a_sort_on_several_threads(name, shape, index, threads, device):
+    threads(3)
+    A = random_matrix(shape, device, density=0.5, index=index)
+    Problem(name, A, A).assert_matches_dense()
 
 
 @pytest.mark.parametrize("name", ["matmul", "sampled_matmul", "attention"])
@@ -90,8 +101,9 @@ def test_dims_around_every_tile(name, dim, dtype, device):
 
 @pytest.mark.parametrize("name", [name for name, op in OPERATIONS.items() if op.takes_integers])
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
-def test_integers(name, dtype, device):
-    Problem.small(name, device, (2, 20, 30), dtype=dtype).assert_matches_dense()
+@pytest.mark.parametrize("heads", [(), (3,)])
+def test_integers(name, dtype, heads, device):
+    Problem.small(name, device, (2, 20, 30), heads=heads, dtype=dtype).assert_matches_dense()
 
 
 @every_op

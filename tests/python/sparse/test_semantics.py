@@ -286,3 +286,18 @@ def test_a_union_past_two_billion_entries_has_int64_indices():
     ones, one = torch.ones(1, dtype=torch.int8).expand(columns), torch.tensor(1)
     crow, *_ = ops.sparse_matrix_add(first, col, ones, second, col, ones, (2, columns), one, one)
     assert crow.tolist() == [0, columns, 2 * columns]
+
+
+@pytest.mark.parametrize("special", [INF, NAN])
+def test_a_sum_is_untouched_by_the_rows_around_it(special, device):
+    dense = torch.ones(40, 3, device=device)
+    dense[::2, 0] = special
+    found = sl.sum(sl.CSR.from_dense(dense), -1)
+    torch.testing.assert_close(found, dense.sum(-1), equal_nan=True)
+
+
+def test_a_transpose_of_values_that_are_not_plain_memory(device):
+    A = random_matrix((5, 4), device)
+    for values in (A.values._neg_view(), torch._efficientzerotensor(A.nnz, device=device)):
+        found = A.with_values(values).transpose().to_dense()
+        torch.testing.assert_close(found, densify(mask_of(A), values.clone()).T)
