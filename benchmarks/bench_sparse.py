@@ -34,6 +34,7 @@ from sparse_contenders import (
     mul_contenders,
     softmax_steps,
     union_contenders,
+    unsorted_softmax_steps,
 )
 
 
@@ -53,6 +54,7 @@ def softmax() -> None:
     compare("attention", softmax_steps(attention), 12, rounds=12)
     compare("graph, 8 heads", softmax_steps(graph, (8,)), 8, rounds=2)
     compare("attention, 8 heads", softmax_steps(attention, (8,)), None, rounds=2)
+    compare("graph, 8 heads, unsorted `index`", unsorted_softmax_steps(graph, 8), None, rounds=2)
 
 
 def elementwise() -> None:
@@ -199,6 +201,10 @@ def limits() -> None:
             union,
         ),
         "maximum, same patterns again": (lambda: sl.maximum(A, B), union),
+        "maximum, backward": (
+            backward_of(lambda a, b: sl.maximum(A.with_values(a), B.with_values(b)).values, *both),
+            union + values + B.values.nbytes,
+        ),
         "transpose, first call": (lambda: unseen.pop().transpose(), 2 * (pattern + values)),
         "matmul, 64 columns": (lambda: A @ x, pattern + values + 2 * dense),
         "matmul, backward": (

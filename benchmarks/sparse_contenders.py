@@ -1,6 +1,7 @@
 """Each sparse op's work, as we do it and as its peers do."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -58,6 +59,17 @@ def softmax_steps(A: sl.CSR, heads: tuple[int, ...] = ()) -> dict[str, Step]:
             lambda v: geometric.softmax(v, ptr=ptr), upstream, values
         ),
         "torch.sparse": training_step(lambda a: torch.sparse.softmax(a, 1), coo_upstream, coo),
+    }
+
+
+def unsorted_softmax_steps(A: sl.CSR, heads: int) -> dict[str, Step]:
+    """By each edge's target, with the edges in the order of their sources. Ours sorts each time."""
+    values, upstream = random_for(A, 2, A.nnz, heads)
+    index, nodes = A.col.long(), A.shape[1]
+    softmaxes = {"ours": sl.segment_softmax, "PyTorch Geometric": geometric.softmax}
+    return {
+        name: training_step(partial(softmax, index=index, num_nodes=nodes), upstream, values)
+        for name, softmax in softmaxes.items()
     }
 
 
