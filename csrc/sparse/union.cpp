@@ -58,15 +58,19 @@ Union find_union(const Pair& pair) {
 
 Intersection derive_intersection(const Pair& pair) {
   const auto [pattern, plan] = find_union(pair);
-  const int64_t nnz = pattern.value_or(pair.a).nnz();
-  const at::Tensor in_a = union_sources(plan, nnz, Side::A, -1);
-  const at::Tensor in_b = union_sources(plan, nnz, Side::B, -1);
-  const at::Tensor in_both = (in_a >= 0) & (in_b >= 0);
-  const at::Tensor a_positions = in_a.masked_select(in_both);
+  const Pattern merged = pattern.value_or(pair.a);
+  const at::Tensor a_positions =
+      empty_output({pair.a.nnz() + pair.b.nnz() - merged.nnz()}, plan.options());
+  const at::Tensor b_positions = empty_output(a_positions.sizes(), plan.options());
+  launch(plan.device(), IntersectionArgs{static_cast<const PlanBlock*>(input_of(plan)),
+                                         merged.nnz(), a_positions.mutable_data_ptr<int64_t>(),
+                                         b_positions.mutable_data_ptr<int64_t>()});
+  check(plan.device());  // An earlier fault would leave these unwritten, and torch indexes by them.
   const at::Tensor& a_crow = pair.a.stored_crow();
-  const at::Tensor crow = at::searchsorted(a_positions, a_crow.to(at::kLong)).to(a_crow.dtype());
+  const at::Tensor only_in_a = merged.stored_crow() - pair.b.stored_crow();
+  const at::Tensor crow = (a_crow - only_in_a).to(a_crow.dtype());
   return {pair.result(crow, pair.a.stored_col().index_select(0, a_positions)), a_positions,
-          in_b.masked_select(in_both)};
+          b_positions};
 }
 
 Intersection find_intersection(const Pair& pair) {

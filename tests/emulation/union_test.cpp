@@ -23,6 +23,11 @@ struct Union {
     const MergeInputs columns{MergeOp::Maximum, plan.as<PlanBlock>(), nnz,         a_nnz, b_nnz, 1,
                               col.dtype(),      a.col.data(),         b.col.data()};
     expect_same(MergeArgs{columns, col.data()}, {{col}});
+
+    Array in_a(Dtype::Int64, a_nnz + b_nnz - nnz);
+    Array in_b(Dtype::Int64, in_a.size());
+    expect_same(IntersectionArgs{plan.as<PlanBlock>(), nnz, in_a.as<int64_t>(), in_b.as<int64_t>()},
+                {{in_a}, {in_b}});
   }
 
   int64_t a_nnz;

@@ -296,4 +296,20 @@ void run_cpu<kIsa>(const UnionArgs& args) {
   write_crow(args, write_plan(merge_pieces(args), args.plan));
 }
 
+template <>
+void run_cpu<kIsa>(const IntersectionArgs& args) {
+  constexpr int64_t kEntries = PlanBlock::kEntries;
+  parallel_for(ceil_div(args.nnz, kEntries), kEntries, [args](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const PlanBlock block = args.plan[i];
+      int64_t shared = block.shared_before(i);
+      for (uint64_t both = block.in_a & block.in_b; both != 0; both &= both - 1, ++shared) {
+        const uint64_t earlier = (both - 1) & ~both;
+        args.a_positions[shared] = block.a_start + std::popcount(block.in_a & earlier);
+        args.b_positions[shared] = block.b_start + std::popcount(block.in_b & earlier);
+      }
+    }
+  });
+}
+
 }  // namespace sparseloom

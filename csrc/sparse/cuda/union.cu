@@ -64,6 +64,24 @@ __device__ void fill_plan(const UnionArgs& args, const Ranks& ranks) {
   args.plan[thread_index()] = block;
 }
 
+/// A thread for each entry of the union.
+__device__ void list_shared(const IntersectionArgs& args) {
+  const int64_t entry = thread_index();
+  if (entry >= args.nnz) {
+    return;
+  }
+  const PlanBlock block = args.plan[entry / PlanBlock::kEntries];
+  const uint64_t bit = uint64_t{1} << entry % PlanBlock::kEntries;
+  const uint64_t both = block.in_a & block.in_b;
+  if ((both & bit) != 0) {
+    const uint64_t earlier = bit - 1;
+    const int64_t shared =
+        block.shared_before(entry / PlanBlock::kEntries) + __popcll(both & earlier);
+    args.a_positions[shared] = block.a_start + __popcll(block.in_a & earlier);
+    args.b_positions[shared] = block.b_start + __popcll(block.in_b & earlier);
+  }
+}
+
 }  // namespace
 }  // namespace cuda
 
@@ -76,6 +94,11 @@ void run_cuda(const UnionArgs& args, CudaContext& context) {
   cuda::launch<cuda::fill_rows>(context, cuda::grid_for(args.a.flat_rows() + 1), args, ranks);
   const int64_t blocks = ceil_div(args.a.nnz + b_nnz, PlanBlock::kEntries);
   cuda::launch<cuda::fill_plan>(context, cuda::grid_for(blocks), args, ranks);
+}
+
+template <>
+void run_cuda(const IntersectionArgs& args, CudaContext& context) {
+  cuda::launch<cuda::list_shared>(context, cuda::grid_for(args.nnz), args);
 }
 
 }  // namespace sparseloom
