@@ -59,6 +59,27 @@ at::Tensor rank_tuples(const at::Tensor& tuples) {
   return unpermute(ranks, order);
 }
 
+/// A number for each entry, which it shares with those that differ only in `dim`, and their bound.
+std::pair<at::Tensor, int64_t> groups_along(std::string_view op, const Coo& a, int64_t dim) {
+  constexpr int64_t kMostGroupsPerEntry = 2;
+  const int64_t nnz = a.indices.size(0);
+  std::vector<int64_t> sizes = C10_AS_INTARRAYREF_SLOW(a.shape).vec();
+  sizes[dim] = 1;
+  if (!fits_in_int64(sizes) || c10::multiply_integers(sizes) > kMostGroupsPerEntry * nnz) {
+    const at::Tensor others = at::cat({a.indices.slice(1, 0, dim), a.indices.slice(1, dim + 1)}, 1);
+    return {rank_tuples(others), nnz};
+  }
+  const at::Tensor groups = at::zeros({nnz}, a.indices.options());
+  for (int64_t other = 0; other < std::ssize(sizes); ++other) {
+    if (other != dim) {
+      const at::Tensor coordinates = a.indices.select(1, other).contiguous();
+      check_indices({op, "the indices of A"}, coordinates, sizes[other]);
+      groups.mul_(sizes[other]).add_(coordinates);
+    }
+  }
+  return {groups, c10::multiply_integers(sizes)};
+}
+
 /// Numbers that order the tuples of both tensors as the tuples themselves do.
 std::tuple<at::Tensor, at::Tensor> coo_keys_kernel(const at::Tensor& a, const at::Tensor& b,
                                                    c10::SymIntArrayRef sym_shape,
@@ -134,9 +155,9 @@ Coo mul(const Coo& a, const at::Tensor& b) {
 }
 
 Coo softmax(const Coo& a, int64_t dim, bool log) {
-  dim = wrap_dim(log ? "log_softmax" : "softmax", dim, std::ssize(a.shape));
-  const at::Tensor others = at::cat({a.indices.slice(1, 0, dim), a.indices.slice(1, dim + 1)}, 1);
-  const auto [ptr, order] = sort_into_groups(rank_tuples(others), a.indices.size(0));
+  const std::string_view op = log ? "log_softmax" : "softmax";
+  const auto [groups, count] = groups_along(op, a, wrap_dim(op, dim, std::ssize(a.shape)));
+  const auto [ptr, order] = sort_into_groups(groups, count);
   return {a.indices, unpermute(row_softmax(ptr, permute(a.values, order), log), order), a.shape};
 }
 

@@ -17,17 +17,24 @@ void check_coordinates(const Subject& subject, const at::Tensor& indices, size_t
   check_index_vector(subject, indices[0]);
 }
 
-/// The stable order of row-major coordinates.
-at::Tensor sorted_order(const at::Tensor& rows, const at::Tensor& col, int64_t row_count,
-                        int64_t columns) {
+bool is_sorted(const at::Tensor& numbers) {
+  return (numbers.slice(0, 1) >= numbers.slice(0, 0, -1)).all().item<bool>();
+}
+
+/// The stable order of row-major coordinates, or nothing if they are in it.
+std::optional<at::Tensor> sorted_order(const at::Tensor& rows, const at::Tensor& col,
+                                       int64_t row_count, int64_t columns) {
+  // A graph's edges often come by source, and then need only a counting sort by target.
+  if (row_count <= col.numel() && is_sorted(col)) {
+    return std::get<1>(sort_into_groups(rows.contiguous(), row_count));
+  }
   int64_t elements = 0;
   if (c10::mul_overflows(row_count, columns, &elements)) {
     const at::Tensor by_column = col.argsort(/*stable=*/true);
-    return by_column.index_select(0, rows.index_select(0, by_column).argsort(/*stable=*/true));
+    return permute(by_column, permute(rows, by_column).argsort(/*stable=*/true));
   }
-  const at::Tensor keys = rows * columns + col;
-  const bool is_sorted = (keys.slice(0, 1) >= keys.slice(0, 0, -1)).all().item<bool>();
-  return is_sorted ? at::arange(keys.numel(), keys.options()) : keys.argsort(/*stable=*/true);
+  const at::Tensor keys = col.add(rows, columns);
+  return is_sorted(keys) ? std::nullopt : std::optional(keys.argsort(/*stable=*/true));
 }
 
 /// Sorts coordinates and merges duplicates. Returns crow and col, then the sorting order and the
@@ -49,20 +56,35 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> coalesce_kernel(
   check(indices.device());
 
   const at::Tensor wide = indices.to(at::kLong);
-  const at::Tensor flat_rows = is_batched ? wide[0] * shape[1] + wide[1] : wide[0];
-  const at::Tensor order = sorted_order(flat_rows, wide[-1], row_count, shape.back());
-  const at::Tensor rows = flat_rows.index_select(0, order);
-  const at::Tensor col = wide[-1].index_select(0, order);
+  at::Tensor rows = is_batched ? wide[1].add(wide[0], shape[1]) : wide[0];
+  at::Tensor col = wide[-1];
+  const std::optional<at::Tensor> order = sorted_order(rows, col, row_count, shape.back());
+  if (order) {
+    rows = permute(rows, *order);
+    col = permute(col, *order);
+  }
 
-  const int64_t count = order.numel();
-  const at::Tensor is_boundary = at::ones(count + 1, order.options().dtype(at::kBool));
-  is_boundary.slice(0, 1, count).copy_((rows.diff() != 0) | (col.diff() != 0));
-  const at::Tensor starts = is_boundary.nonzero().flatten();
-  const at::Tensor firsts = starts.slice(0, 0, -1);
+  const int64_t count = col.numel();
+  const auto changes = [](const at::Tensor& list) {
+    return list.slice(0, 1) != list.slice(0, 0, -1);
+  };
+  const at::Tensor is_boundary = at::ones(count + 1, col.options().dtype(at::kBool));
+  is_boundary.slice(0, 1, count).copy_(changes(rows) | changes(col));
+  const bool has_duplicates = !is_boundary.all().item<bool>();
+  const at::Tensor starts =
+      has_duplicates ? is_boundary.nonzero().flatten() : at::arange(count + 1, col.options());
+  if (has_duplicates) {
+    rows = rows.index_select(0, starts.slice(0, 0, -1));
+    col = col.index_select(0, starts.slice(0, 0, -1));
+  }
   const bool narrow = indices.scalar_type() == at::kInt && count <= INT32_MAX;
   const at::Tensor crow =
-      at::_convert_indices_from_coo_to_csr(rows.index_select(0, firsts), row_count, narrow);
-  return {crow, col.index_select(0, firsts).to(crow.dtype()), order, starts};
+      at::_convert_indices_from_coo_to_csr(rows.contiguous(), row_count, narrow);
+  // The columns may still be the caller's own.
+  return {
+      crow,
+      col.to(crow.dtype(), /*non_blocking=*/false, /*copy=*/!order, at::MemoryFormat::Contiguous),
+      order ? *order : at::arange(count, col.options()), starts};
 }
 
 const Op<decltype(coalesce_kernel)> coalesce_op("sparseloom::_coalesce");
@@ -74,12 +96,16 @@ CSR coalesce(const Subject& indices_subject, const at::Tensor& indices,
   check_sizes(values_subject, "length", values.sym_sizes().slice(0, 1), indices.sym_size(1));
   const auto [crow, col, order, starts] =
       coalesce_op(indices, shape, indices_subject.op, indices_subject.argument);
-  // Row i of this matrix lists the inputs that make up entry i.
-  const Pattern duplicates =
-      Pattern::from_stored(starts, order, {col.sym_size(0), order.sym_size(0)});
+  at::Tensor entries = permute(values, order);
+  if (!is_plain(crow) || col.numel() < order.numel()) {
+    // Row i of this matrix lists the inputs that make up entry i.
+    const Pattern duplicates =
+        Pattern::from_stored(starts, order, {col.sym_size(0), order.sym_size(0)});
+    entries = sum_for_each(duplicates, entries, Axis::Rows);
+  }
   return {is_plain(crow) ? PatternCache::adopt(crow, col, shape)
                          : Pattern::from_stored(crow, col, shape),
-          sum_for_each(duplicates, permute(values, order), Axis::Rows)};
+          entries};
 }
 
 }  // namespace

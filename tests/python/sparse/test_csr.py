@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -27,9 +28,14 @@ def storage_of(matrix):
 
 
 @pytest.mark.parametrize("shape", [(4, 5), (3, 4, 5)])
-def test_from_coo_sorts_and_sums(shape, device):
-    indices = torch.stack([torch.randint(size, (40,), device=device) for size in shape])
-    values = torch.randn(40, 2, dtype=torch.float64, device=device, requires_grad=True)
+@pytest.mark.parametrize("has_duplicates", [False, True])
+@pytest.mark.parametrize("order", ["random", "by row", "by column"])
+def test_from_coo_sorts_and_sums(shape, has_duplicates, order, device):
+    size = math.prod(shape)
+    places = torch.randint(size, (40,)) if has_duplicates else torch.randperm(size)[:15]
+    keys = {"random": torch.arange(len(places)), "by row": places, "by column": places % shape[-1]}
+    indices = torch.stack(torch.unravel_index(places[keys[order].argsort()], shape)).to(device)
+    values = torch.randn(len(places), 2, dtype=torch.float64, device=device, requires_grad=True)
     expected = torch.sparse_coo_tensor(
         indices, values, (*shape, 2), check_invariants=True
     ).coalesce()
@@ -37,6 +43,15 @@ def test_from_coo_sorts_and_sums(shape, device):
     torch.testing.assert_close((A.indices(), A.values), (expected.indices(), expected.values()))
     torch.testing.assert_close(A.to_dense(), expected.to_dense())
     assert torch.autograd.gradcheck(lambda v: sl.CSR.from_coo(indices, v, shape).to_dense(), values)
+
+
+def test_from_coo_keeps_no_memory_of_sorted_inputs(device):
+    indices = torch.tensor([[0, 0, 1], [1, 2, 0]], device=device)
+    values = torch.ones(3, device=device)
+    A = sl.CSR.from_coo(indices, values, (2, 3))
+    indices.fill_(99)
+    values.zero_()
+    assert A.to_dense().tolist() == [[0, 1, 1], [1, 0, 0]]
 
 
 def test_from_edge_index_has_a_row_for_each_target(device):
