@@ -1,5 +1,6 @@
 // A counting sort, in which each thread takes a range of the entries and has counters of its own.
-// Its time goes into writes at random, so each entry makes one, of its row and its position at once.
+// Its time goes into writes at random, so each entry makes one, of its row and its position at
+// once.
 #include <c10/macros/Macros.h>
 #include <sparseloom/core/cpu/isa.h>
 #include <sparseloom/core/parallel.h>
@@ -20,8 +21,8 @@ constexpr int64_t kEntriesAhead = 16;
 
 /// Calls `visit(entry, row, counters)` with the counters of the entry's matrix.
 template <typename Position, typename Visit>
-C10_NOINLINE void for_each_entry(const PatternView pattern, int64_t begin, int64_t end, Position* counters,
-                    const Visit visit) {
+C10_NOINLINE void for_each_entry(const PatternView pattern, int64_t begin, int64_t end,
+                                 Position* counters, const Visit visit) {
   for (int64_t row = row_of(pattern.crow, pattern.flat_rows(), begin); begin < end; ++row) {
     const int64_t matrix = pattern.batch == 1 ? 0 : row / pattern.rows;
     for (const int64_t stop = std::min(pattern.crow[row + 1], end); begin < stop; ++begin) {

@@ -12,6 +12,7 @@ from matrices import (
     INTEGERS,
     OPERATIONS,
     Problem,
+    dense_softmax,
     random_matrix,
     with_row_lengths,
 )
@@ -99,6 +100,12 @@ def test_dims_around_every_tile(name, dim, dtype, device):
     Problem.small(name, device, (2, 5, 90), heads=(2,), dim=dim, dtype=dtype).assert_matches_dense()
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("shape", [(30, 90), (3, 5, 90)])
+def test_a_product_with_one_vector(shape, dtype, device):
+    Problem.small("matmul", device, shape, dim=1, dtype=dtype).assert_matches_dense()
+
+
 @pytest.mark.parametrize("name", [name for name, op in OPERATIONS.items() if op.takes_integers])
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
 @pytest.mark.parametrize("heads", [(), (3,)])
@@ -130,3 +137,13 @@ def test_gradcheck(name, shape, heads, device):
         fast_mode=True,
         nondet_tol=ATOMIC_NOISE,
     )
+
+
+@pytest.mark.parametrize("shape", [(9,), (6, 7), (3, 4, 5, 6), (0, 3), (4, 0)])
+@pytest.mark.parametrize("density", [0.01, 0.6])  # Few entries are grouped by another sort.
+def test_softmax_of_torch_coo_along_every_dim(shape, density, device):
+    mask = torch.rand(shape, device=device) < density
+    logits = torch.randn(shape, dtype=torch.float64, device=device) * mask
+    for dim in range(len(shape)):
+        found = sl.softmax(logits.to_sparse(), dim).to_dense()
+        torch.testing.assert_close(found, dense_softmax(mask, logits, dim))
