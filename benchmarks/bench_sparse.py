@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 import sparseloom as sl
@@ -29,12 +30,14 @@ from sparse_contenders import (
     compare,
     compiled_softmax_steps,
     dense_attention,
+    from_coo_contenders,
     geometric_attention,
     matmul_steps,
     mul_contenders,
     softmax_steps,
     union_contenders,
     unsorted_softmax_steps,
+    vector_contenders,
 )
 
 
@@ -66,6 +69,23 @@ def elementwise() -> None:
             print_comparison(f"{op}, first call, {name}", best_times(first, rounds=7), 1.2)
             print_comparison(f"{op}, same patterns again, {name}", best_times(again), 5)
         print_comparison(f"mul, {name}", best_times(mul_contenders(a), rounds=20))
+
+
+def near_scipy() -> None:
+    print_header("Where SciPy keeps up or wins, on the graph", COMPARISON_COLUMNS)
+    a = workloads.graph()
+    shuffled, by_column = (
+        np.random.default_rng(0).permutation(a.nnz),
+        a.indices.argsort(kind="stable"),
+    )
+    works = {
+        "`from_coo`, shuffled": from_coo_contenders(a, shuffled),
+        "`from_coo`, in the order of columns": from_coo_contenders(a, by_column),
+        "mul of two patterns, first call": union_contenders(a, workloads.graph(1), "mul", 7)[0],
+        "matmul, one column, forward": vector_contenders(a),
+    }
+    for work, contenders in works.items():
+        print_comparison(work, best_times(contenders, rounds=7))
 
 
 def matmul() -> None:
@@ -225,6 +245,7 @@ def limits() -> None:
 SECTIONS = [
     softmax,
     elementwise,
+    near_scipy,
     matmul,
     attention,
     compiled_peers,

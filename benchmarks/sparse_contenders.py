@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+import numpy as np
+import scipy.sparse
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
@@ -144,8 +146,8 @@ def blocked_attention(tokens: int, width: int) -> dict[str, Callable[..., Tensor
 def union_contenders(a: Matrix, b: Matrix, op: str, rounds: int) -> tuple[Contenders, Contenders]:
     """For a first call, and for the same patterns again."""
     A, B = sl.CSR.from_scipy(a), sl.CSR.from_scipy(b)
-    ours = sl.add if op == "add" else sl.maximum
-    theirs = (lambda: a + b) if op == "add" else (lambda: a.maximum(b))
+    ours = getattr(sl, op)
+    theirs = partial({"add": a.__add__, "maximum": a.maximum, "mul": a.multiply}[op], b)
     assert (ours(A, B).to_scipy() != theirs()).nnz == 0
     unseen = [sl.CSR(A.crow, A.col, A.values, A.shape) for _ in range(rounds + 1)]
     return (
@@ -157,6 +159,25 @@ def union_contenders(a: Matrix, b: Matrix, op: str, rounds: int) -> tuple[Conten
 def mul_contenders(matrix: Matrix) -> Contenders:
     A, b = sl.CSR.from_scipy(matrix), torch.tensor(1.5)
     return {"ours": lambda: A * b, "dense `values * b`": lambda: A.values * b}
+
+
+def from_coo_contenders(matrix: Matrix, order: np.ndarray) -> Contenders:
+    """From the matrix's coordinates and values in the given order."""
+    entries = matrix.tocoo()
+    indices, values = np.stack(entries.coords)[:, order].copy(), entries.data[order]
+    ours = partial(
+        sl.CSR.from_coo, torch.from_numpy(indices), torch.from_numpy(values), matrix.shape
+    )
+    theirs = scipy.sparse.coo_array((values, indices), shape=matrix.shape).tocsr
+    assert (ours().to_scipy() != theirs()).nnz == 0
+    return {"ours": ours, "SciPy": theirs}
+
+
+def vector_contenders(matrix: Matrix) -> Contenders:
+    A, x = sl.CSR.from_scipy(matrix), torch.randn(matrix.shape[1], 1)
+    vector = x.flatten().numpy()
+    np.testing.assert_allclose((A @ x).flatten(), matrix @ vector, atol=1e-2)
+    return {"ours": lambda: A @ x, "SciPy": lambda: matrix @ vector}
 
 
 def compiled_softmax_steps(A: sl.CSR) -> dict[str, Step]:
