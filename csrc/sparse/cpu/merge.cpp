@@ -60,14 +60,10 @@ void replay_entries(const MergeArgs& args, const Combine& combine) {
   });
 }
 
-/// For a `combine(a, b)` that treats a missing side like a 0.
-template <typename T, typename Combine>
-void replay(const MergeArgs& args, const Combine& combine) {
+/// `Heads` is a constant if there is one head.
+template <typename T, typename Heads, typename Combine>
+void replay_blocks(const MergeArgs& args, Heads heads, const Combine& combine) {
   const MergeInputs& inputs = args.inputs;
-  const int64_t heads = inputs.heads;
-  if (heads > kMostHeads<T>) {
-    return replay_entries<T>(args, [=](T a, T b, bool, bool) { return combine(a, b); });
-  }
   for_each_block(inputs, [&](int64_t index, const PlanBlock& block, int64_t entries) {
     const T* packed_a = static_cast<const T*>(inputs.a) + block.a_start * heads;
     const T* packed_b = static_cast<const T*>(inputs.b) + block.b_start * heads;
@@ -86,6 +82,19 @@ void replay(const MergeArgs& args, const Combine& combine) {
       out[i] = static_cast<T>(local(a[i], b[i]));
     }
   });
+}
+
+/// For a `combine(a, b)` that treats a missing side like a 0.
+template <typename T, typename Combine>
+void replay(const MergeArgs& args, const Combine& combine) {
+  const int64_t heads = args.inputs.heads;
+  if (heads == 1) {
+    replay_blocks<T>(args, std::integral_constant<int64_t, 1>{}, combine);
+  } else if (heads <= kMostHeads<T>) {
+    replay_blocks<T>(args, heads, combine);
+  } else {
+    replay_entries<T>(args, [=](T a, T b, bool, bool) { return combine(a, b); });
+  }
 }
 
 template <typename T>
