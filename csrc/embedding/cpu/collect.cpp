@@ -1,5 +1,5 @@
 // Takes the activations' gradients from backward, and checks that their sums cannot overflow.
-#include <sparseloom/embedding/cpu/in_fours.h>
+#include <sparseloom/core/cpu/in_fours.h>
 #include <sparseloom/embedding/cpu/pieces.h>
 #include <sparseloom/embedding/cpu/rows.h>
 #include <sparseloom/embedding/lookup_kernel.h>

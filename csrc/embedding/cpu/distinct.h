@@ -1,7 +1,7 @@
 // Finds a feature's distinct rows in ascending order, with a bit for each row of the table.
 #pragma once
 
-#include <sparseloom/embedding/cpu/in_fours.h>
+#include <sparseloom/core/cpu/in_fours.h>
 #include <sparseloom/embedding/cpu/rows.h>
 #include <sparseloom/embedding/lookup_kernel.h>
 

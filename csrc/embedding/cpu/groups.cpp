@@ -6,8 +6,8 @@
 //
 // Whether a key is new is a coin toss, so the loops decide that with arithmetic and not with
 // branches. See in_fours.h for why they are many and short.
+#include <sparseloom/core/cpu/in_fours.h>
 #include <sparseloom/core/cpu/vec.h>
-#include <sparseloom/embedding/cpu/in_fours.h>
 #include <sparseloom/embedding/update_kernel.h>
 
 #include <algorithm>

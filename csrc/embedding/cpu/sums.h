@@ -2,7 +2,7 @@
 // are added in the order of its entries.
 #pragma once
 
-#include <sparseloom/embedding/cpu/in_fours.h>
+#include <sparseloom/core/cpu/in_fours.h>
 #include <sparseloom/embedding/cpu/rows.h>
 #include <sparseloom/embedding/update_kernel.h>
 

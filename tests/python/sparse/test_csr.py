@@ -7,6 +7,7 @@ import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse
@@ -43,6 +44,39 @@ def test_from_coo_sorts_and_sums(shape, has_duplicates, order, device):
     torch.testing.assert_close((A.indices(), A.values), (expected.indices(), expected.values()))
     torch.testing.assert_close(A.to_dense(), expected.to_dense())
     assert torch.autograd.gradcheck(lambda v: sl.CSR.from_coo(indices, v, shape).to_dense(), values)
+
+
+# One bucket, many, and one for each row; then shapes too wide for a packed word, and for an int64.
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *[(1, 1), (1, 2**30), (70_000, 1), (3000, 5000), (7, 300, 2**20), (2**21, 9), (900, 2**46)],
+        *[(900, 2**47), (3, 40, 2**50), (900, 2**62)],
+    ],
+)
+@pytest.mark.parametrize("entries", [0, 1, 9, 70_001])
+@pytest.mark.parametrize("order", ["random", "by row", "by row alone", "by column"])
+def test_from_coo_against_numpy(shape, entries, order, device, threads):
+    threads(3)
+    rng = np.random.default_rng(0)
+    # Cubes crowd the first rows, and the picks repeat.
+    tuples = ((1 - rng.random((entries, len(shape)))) ** 3 * shape).astype(np.int64) % shape
+    tuples[:1] = np.array(shape) - 1
+    tuples = tuples[rng.integers(entries, size=entries)] if entries > 9 else tuples
+    keys = {"by row": tuples.T[::-1], "by row alone": tuples.T[-2::-1], "by column": tuples.T[-1:]}
+    tuples = tuples[np.lexsort(keys[order])] if order in keys else tuples
+    distinct, inverse = np.unique(tuples, axis=0, return_inverse=True)
+    numbers = rng.integers(1000, size=entries)
+    values = torch.tensor(numbers, dtype=torch.float64, device=device, requires_grad=True)
+    dtype = torch.int32 if max(shape) < 2**31 and order != "by row" else torch.int64
+
+    A = sl.CSR.from_coo(torch.tensor(tuples, dtype=dtype, device=device).T, values, shape)
+    A.values.backward(torch.arange(A.nnz).to(values))
+
+    assert A.col.dtype == dtype
+    np.testing.assert_array_equal(A.indices().T.cpu(), distinct)
+    np.testing.assert_array_equal(A.values.detach().cpu(), np.bincount(inverse.ravel(), numbers))
+    np.testing.assert_array_equal(values.grad.cpu(), inverse.ravel())
 
 
 def test_from_coo_keeps_no_memory_of_sorted_inputs(device):
