@@ -133,8 +133,8 @@ CSR coalesce(const Subject& indices_subject, const at::Tensor& indices,
   check_sizes(values_subject, "length", values.sym_sizes().slice(0, 1), indices.sym_size(1));
   const auto [crow, col, order, starts] =
       is_plain(indices) ? sort_coordinates(indices_subject, indices, shape)
-               : std::make_from_tuple<Coalesced>(
-                     coalesce_op(indices, shape, indices_subject.op, indices_subject.argument));
+                        : std::make_from_tuple<Coalesced>(coalesce_op(
+                              indices, shape, indices_subject.op, indices_subject.argument));
   at::Tensor entries = permute(values, order);
   if (starts.defined()) {
     // Row i of this matrix lists the inputs that make up entry i.

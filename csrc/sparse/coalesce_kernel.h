@@ -27,12 +27,14 @@ struct SortLayout {
     constexpr int kFastBucketBits = 11;
     constexpr int kMostBucketBits = 16;
     const int room = 63 - bits_for(entries) - bits_for(columns);
-    const int wanted = std::min(bits_for(std::max(entries, rows) / kBucketEntries), kFastBucketBits);
+    const int wanted =
+        std::min(bits_for(std::max(entries, rows) / kBucketEntries), kFastBucketBits);
     const int row_bits = std::min(std::max(bits_for(rows) - wanted, 0), room);
     if (row_bits < 0 || bits_for(rows) - row_bits > kMostBucketBits) {
       return std::nullopt;
     }
-    return {{bits_for(entries), bits_for(columns), row_bits, ceil_div(rows, int64_t{1} << row_bits)}};
+    return {
+        {bits_for(entries), bits_for(columns), row_bits, ceil_div(rows, int64_t{1} << row_bits)}};
   }
 };
 

@@ -17,6 +17,7 @@ NATIVE = torch.backends.cpu.get_cpu_capability()
 OLDER = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(NATIVE)] if NATIVE in INSTRUCTION_SETS else []
 KERNEL_TESTS = [
     *(f"sparse/test_{name}.py" for name in ("vectors", "against_dense", "semantics")),
+    "sparse/test_csr.py::test_from_coo_against_numpy",
     *(f"embedding/test_{name}.py" for name in ("lookup", "optimizers")),
     "embedding/test_large.py::test_stochastic_rounding_accumulates_small_updates",
     "trainer/test_layers.py::test_linear_maps_have_the_gradients_of_their_formula",

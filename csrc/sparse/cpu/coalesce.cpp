@@ -51,8 +51,8 @@ C10_NOINLINE void count_buckets(const Indices rows, int row_bits, int64_t begin,
 }
 
 /// `next` has each bucket's next place in `words`.
-C10_NOINLINE void deal_range(const CoalesceArgs args, int64_t begin,
-                             int64_t end, int64_t* next, Word* words) {
+C10_NOINLINE void deal_range(const CoalesceArgs args, int64_t begin, int64_t end, int64_t* next,
+                             Word* words) {
   constexpr int64_t kBlock = 512;
   const SortLayout layout = args.layout;
   for (; begin < end; begin += kBlock) {

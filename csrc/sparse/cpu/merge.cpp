@@ -1,7 +1,7 @@
 // Threads take equal ranges of the plan's blocks. With few heads, a block's inputs are spread into
 // two arrays of 64 entries with zeros in the gaps, and combining those is a plain vector loop.
 // Backward compresses the gradient to each side's entries, and has such a loop too.
-#include <sparseloom/core/cpu/vec.h>
+#include <sparseloom/core/cpu/map.h>
 #include <sparseloom/core/parallel.h>
 #include <sparseloom/sparse/cpu/spread.h>
 #include <sparseloom/sparse/merge_kernel.h>
@@ -51,9 +51,9 @@ void replay_entries(const MergeArgs& args, const Combine& combine) {
       // Indexing, where a choice would be a branch that is mispredicted half the time.
       const T* left = std::array{zeros.data(), a}[has_a];
       const T* right = std::array{zeros.data(), b}[has_b];
-      for (int64_t head = 0; head < heads; ++head) {
-        out[head] = static_cast<T>(combine(left[head], right[head], has_a, has_b));
-      }
+      map_elements(
+          heads, out, [=](Math<T> x, Math<T> y) { return combine(x, y, has_a, has_b); }, left,
+          right);
       a += has_a * heads;
       b += has_b * heads;
     }
@@ -77,10 +77,7 @@ void replay_blocks(const MergeArgs& args, Heads heads, const Combine& combine) {
     alignas(kCacheLine) BlockBuffer<T> b;
     spread(block.in_a, packed_a, inputs.a_nnz - block.a_start, heads, a);
     spread(block.in_b, packed_b, inputs.b_nnz - block.b_start, heads, b);
-    const Combine local = combine;
-    for (int64_t i = 0, count = entries * heads; i < count; ++i) {
-      out[i] = static_cast<T>(local(a[i], b[i]));
-    }
+    map_elements(entries * heads, out, combine, a, b);
   });
 }
 
@@ -93,7 +90,7 @@ void replay(const MergeArgs& args, const Combine& combine) {
   } else if (heads <= kMostHeads<T>) {
     replay_blocks<T>(args, heads, combine);
   } else {
-    replay_entries<T>(args, [=](T a, T b, bool, bool) { return combine(a, b); });
+    replay_entries<T>(args, [=](Math<T> a, Math<T> b, bool, bool) { return combine(a, b); });
   }
 }
 
@@ -129,21 +126,15 @@ C10_ALWAYS_INLINE double write_gradients(MergeOp op, const T* values, const T* r
                                          int64_t count, T* __restrict grad) {
   using M = Math<T>;
   if (op != MergeOp::Add) {
-    for (int64_t i = 0; i < count; ++i) {
-      grad[at + i] =
-          static_cast<T>(extremum_gradient<M>(op, values[at + i], rivals[i], upstream[i]));
-    }
+    const auto share = [op](M own, M rival, M whole) {
+      return extremum_gradient(op, own, rival, whole);
+    };
+    map_elements(count, grad + at, share, values + at, rivals, upstream);
     return 0;
   }
   const M scale = *static_cast<const M*>(factor);
-  for (int64_t i = 0; i < count; ++i) {
-    grad[at + i] = static_cast<T>(scale * M(upstream[i]));
-  }
-  double dot = 0;
-  for (int64_t i = 0; values != nullptr && i < count; ++i) {
-    dot += M(upstream[i]) * M(values[at + i]);
-  }
-  return dot;
+  map_elements(count, grad + at, [scale](M whole) { return scale * whole; }, upstream);
+  return values != nullptr ? dot(upstream, values + at, count) : 0;
 }
 
 /// The same for one side of a block. `grad_out` has `readable` entries left, and `zeros` has one
@@ -168,7 +159,7 @@ double side_backward(const MergeInputs& inputs, const Operand<T>& own, const Ope
     return write_gradients(op, own.values, rivals, factor, upstream, at,
                            std::popcount(own.bits) * heads, grad);
   }
-  double dot = 0;
+  double total = 0;
   for (uint64_t bits = own.bits; bits != 0; bits &= bits - 1, at += heads) {
     const int entry = std::countr_zero(bits);
     const T* rivals = zeros;
@@ -176,10 +167,10 @@ double side_backward(const MergeInputs& inputs, const Operand<T>& own, const Ope
       const int64_t rival = other.start + std::popcount(other.bits & ((uint64_t{1} << entry) - 1));
       rivals = std::array{zeros, other.values + rival * heads}[other.bits >> entry & 1];
     }
-    dot +=
+    total +=
         write_gradients(op, own.values, rivals, factor, grad_out + entry * heads, at, heads, grad);
   }
-  return dot;
+  return total;
 }
 
 }  // namespace

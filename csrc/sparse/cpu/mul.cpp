@@ -1,5 +1,5 @@
 // Threads take equal ranges of the flat [nnz, heads] values, whatever runs those cross.
-#include <sparseloom/core/cpu/vec.h>
+#include <sparseloom/core/cpu/map.h>
 #include <sparseloom/core/parallel.h>
 #include <sparseloom/sparse/mul_kernel.h>
 
@@ -31,12 +31,11 @@ void run_cpu<kIsa>(const MulArgs& args) {
   dispatch_all(args.dtype, [&]<typename T>() {
     parallel_for(args.runs.nnz * args.runs.heads, 1, [&](int64_t first, int64_t last) {
       for_each_run(args.runs, first, last, [&](int64_t run, int64_t begin, int64_t end) {
-        const auto* __restrict values = static_cast<const T*>(args.values);
-        auto* __restrict out = static_cast<T*>(args.out);
         const Math<T> factor = static_cast<const Math<T>*>(args.factors)[run];
-        for (int64_t i = begin; i < end; ++i) {
-          out[i] = static_cast<T>(Math<T>(values[i]) * factor);
-        }
+        map_elements(
+            end - begin, static_cast<T*>(args.out) + begin,
+            [factor](Math<T> value) { return value * factor; },
+            static_cast<const T*>(args.values) + begin);
       });
     });
   });

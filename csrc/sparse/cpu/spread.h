@@ -26,7 +26,6 @@ C10_ALWAYS_INLINE void move_entry(const T* from, int64_t heads, bool may_exceed,
   may_exceed ? std::memcpy(to, from, kMostEntryBytes) : std::memcpy(to, from, heads * sizeof(T));
 }
 
-#ifdef CPU_CAPABILITY_AVX2
 /// For each mask, the source of every 4-byte lane, or -1 for a gap. An element is `width` lanes.
 template <int width>
 constexpr auto kSpreadLanes = [] {
@@ -39,6 +38,17 @@ constexpr auto kSpreadLanes = [] {
   }
   return table;
 }();
+
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+/// Moves eight 2-byte elements to where `lanes` say, which are as in the tables for 4-byte lanes.
+C10_ALWAYS_INLINE void shuffle_halves(const std::array<int8_t, 8>& lanes, const void* source,
+                                      void* out) {
+  const __m128i elements = _mm_loadu_si64(&lanes);
+  const __m128i low_bytes = _mm_add_epi8(elements, elements);
+  const __m128i bytes = _mm_unpacklo_epi8(low_bytes, _mm_or_si128(low_bytes, _mm_set1_epi8(1)));
+  const __m128i values = _mm_loadu_si128(static_cast<const __m128i*>(source));
+  _mm_storeu_si128(static_cast<__m128i*>(out), _mm_shuffle_epi8(values, bytes));
+}
 #endif
 
 /// Puts consecutive elements of `source` where `bits` are set, and zeros elsewhere.
@@ -66,6 +76,12 @@ C10_ALWAYS_INLINE void spread(uint64_t bits, const T* source, [[maybe_unused]] i
       }
       return;
     }
+  } else if (sizeof(T) == 2 && readable >= kEntries) {
+    for (int64_t i = 0; i < kEntries; i += 8, bits >>= 8) {
+      shuffle_halves(kSpreadLanes<1>[bits & 0xFF], source, out + i);
+      source += std::popcount(bits & 0xFF);
+    }
+    return;
   }
 #endif
   std::fill_n(out, kEntries, T(0));
@@ -107,6 +123,12 @@ C10_ALWAYS_INLINE void compress(uint64_t bits, const T* source, [[maybe_unused]]
       }
       return;
     }
+  } else if (sizeof(T) == 2 && readable >= kEntries) {
+    for (int64_t i = 0; i < kEntries; i += 8, bits >>= 8) {
+      shuffle_halves(kChosenLanes<1>[bits & 0xFF], source + i, out);
+      out += std::popcount(bits & 0xFF);
+    }
+    return;
   }
 #endif
   for (; bits != 0; bits &= bits - 1) {

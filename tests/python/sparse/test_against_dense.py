@@ -84,6 +84,23 @@ def test_heads_around_every_vector_width(name, heads, dtype, device):
     Problem.small(name, device, (40, 30), heads=(heads,), dtype=dtype).assert_matches_dense()
 
 
+@pytest.mark.parametrize("name", ["maximum", "minimum"])
+@pytest.mark.parametrize("heads", [(), (3,), (19,)])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_extrema_of_special_values_are_exact(name, heads, dtype, device):
+    limits = torch.finfo(dtype)
+    special = [0, 1, -1, limits.max, limits.tiny / 4, torch.inf, -torch.inf, torch.nan]
+    problem = Problem.small(name, device, (30, 40), heads=heads, dtype=dtype)
+    for values in problem.inputs:
+        values.data = values.new_tensor(special)[torch.randint(len(special), values.shape)]
+    results = [function(*problem.inputs) for function in (problem.ours, problem.dense)]
+    upstream = torch.randn_like(results[0])
+    found, wanted = (
+        [each, *torch.autograd.grad(each, problem.inputs, upstream)] for each in results
+    )
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("name", ["transpose", "segment_softmax"])
 @pytest.mark.parametrize("shape", [(900, 300), (5, 200, 300), (5, 50_000)])
 @pytest.mark.parametrize("index", [torch.int32, torch.int64], ids=str)
@@ -91,6 +108,14 @@ def test_a_sort_on_several_threads(name, shape, index, threads, device):
     threads(3)
     A = random_matrix(shape, device, density=0.5, index=index)
     Problem(name, A, A).assert_matches_dense()
+
+
+@pytest.mark.parametrize("name", ["mul by a row vector", "mul by a column vector"])
+@pytest.mark.parametrize("heads", [(), (8,), (9,), (2, 3)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_mul_by_a_vector_on_several_threads(name, heads, dtype, threads, device):
+    threads(3)
+    Problem.small(name, device, (2, 300, 200), heads=heads, dtype=dtype).assert_matches_dense()
 
 
 @pytest.mark.parametrize("name", ["matmul", "sampled_matmul", "attention"])
