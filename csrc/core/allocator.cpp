@@ -17,6 +17,7 @@
 namespace sparseloom {
 namespace {
 
+constexpr size_t kPage = 4096;
 constexpr size_t kHugePage = size_t{2} << 20;
 /// Below this, malloc already reuses memory.
 constexpr size_t kSmallestBlock = size_t{64} << 10;
@@ -35,6 +36,10 @@ size_t block_size(size_t bytes) {
   return (bytes + step - 1) / step * step;
 }
 
+/// Arrays that start at the same place in their pages, such as a table and its slots, would have
+/// each row in the same sets of the cache. So those in huge pages start at different places.
+size_t stagger(uint64_t turn) { return turn * 5 % 16 * (kPage / 16); }
+
 class ResultAllocator final : public c10::Allocator {
  public:
   /// Never destroyed, since tensors may outlive static objects.
@@ -44,8 +49,7 @@ class ResultAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    void* data =
-        bytes < kSmallestBlock || bytes > kLargestBlock ? nullptr : take(block_size(bytes));
+    void* data = bytes < kSmallestBlock || bytes > kLargestBlock ? nullptr : take(bytes);
     if (data == nullptr) {
       return c10::GetCPUAllocator()->allocate(bytes);  // It also words the lack of memory.
     }
@@ -58,10 +62,10 @@ class ResultAllocator final : public c10::Allocator {
   }
 
  private:
-  struct IdleBlock {
+  struct Block {
     void* data;
     size_t size;
-    uint64_t since;  // in requests
+    uint64_t since;  // when it fell idle, in requests
   };
 
   ResultAllocator() {
@@ -70,11 +74,13 @@ class ResultAllocator final : public c10::Allocator {
     pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
   }
 
-  void* take(size_t size) {
+  void* take(size_t bytes) {
+    const bool is_staggered = bytes >= kHugePage;
+    const size_t size = block_size(bytes) + (is_staggered ? kPage : 0);
     const std::lock_guard lock(mutex_);
     ++requests_;
     // The latest block is the likeliest to be in the cache still.
-    const auto found = std::ranges::find(idle_, size, &IdleBlock::size);
+    const auto found = std::ranges::find(idle_, size, &Block::size);
     void* data = nullptr;
     if (found != idle_.end()) {
       data = found->data;
@@ -86,10 +92,11 @@ class ResultAllocator final : public c10::Allocator {
     }
     if (data == nullptr) {
       trim(0);
-    } else {
-      sizes_.emplace(data, size);
+      return nullptr;
     }
-    return data;
+    void* start = static_cast<char*>(data) + (is_staggered ? stagger(staggered_++) : 0);
+    in_use_.emplace(start, Block{data, size});
+    return start;
   }
 
   static void release(void* data) {
@@ -99,9 +106,10 @@ class ResultAllocator final : public c10::Allocator {
 
   void keep(void* data) {
     const std::lock_guard lock(mutex_);
-    const size_t size = sizes_.extract(data).mapped();
-    idle_.push_front({data, size, requests_});
-    idle_bytes_ += size;
+    Block block = in_use_.extract(data).mapped();
+    block.since = requests_;
+    idle_.push_front(block);
+    idle_bytes_ += block.size;
     trim(kMostIdleBytes);
   }
 
@@ -115,10 +123,11 @@ class ResultAllocator final : public c10::Allocator {
   }
 
   std::mutex mutex_;
-  std::unordered_map<void*, size_t> sizes_;  // of the blocks in use
-  std::deque<IdleBlock> idle_;               // the latest first
+  std::unordered_map<void*, Block> in_use_;
+  std::deque<Block> idle_;  // the latest first
   size_t idle_bytes_ = 0;
   uint64_t requests_ = 0;
+  uint64_t staggered_ = 0;
 };
 
 }  // namespace
