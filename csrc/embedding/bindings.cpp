@@ -72,6 +72,19 @@ std::tuple<Settings, c10::Dict<std::string, bool>> describe_optimizer(const std:
   return {all, slots};
 }
 
+/// What each slot of a new row holds.
+c10::Dict<std::string, double> initial_slots(const std::string& name, const Settings& arguments) {
+  c10::Dict<std::string, double> values;
+  std::visit(
+      [&](const auto& chosen) {
+        for (const optim::Slot& slot : chosen.slots()) {
+          values.insert(slot.name, slot.initial_value);
+        }
+      },
+      to_optimizer(name, arguments, ""));
+  return values;
+}
+
 std::shared_ptr<TableConfig> to_table(const Settings& settings) {
   auto table = std::make_shared<TableConfig>(TableConfig{
       .vocabulary_size = settings.at("vocabulary_size").toInt(),
@@ -277,6 +290,7 @@ TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
   });
   library.def("_planned_rows", &planned_rows);
   library.def("_describe_optimizer", &describe_optimizer);
+  library.def("_initial_slots", &initial_slots);
   library.def("_bags_from_lists", [](const std::vector<std::vector<int64_t>>& ids,
                                      const std::vector<std::vector<double>>& weights) {
     return to_tuple(Bags::from_lists(ids, weights));

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+from sparseloom._library import ops
 from sparseloom.optim import Optimizer
 
 if TYPE_CHECKING:
@@ -52,7 +53,10 @@ def has_slots(state: dict[str, Any], table: str, optimizer: Optimizer) -> bool:
 def take_parts(
     embedding: "Embedding", state_dict: dict[str, Any], prefix: str, missing_keys: list[str]
 ) -> list[Part]:
-    """Removes the module's entries from ``state_dict``. A missing one keeps its present value."""
+    """Removes the module's entries from ``state_dict``.
+
+    A missing one keeps its present value, unless it is a slot of a dynamic table that gets new ids.
+    """
     for name, table in embedding.tables.items():
         if table.frozen and has_slots(state_dict, prefix + name, embedding._optimizer_of(table)):
             for frozen in (False, True):  # Thawing makes the slots.
@@ -84,8 +88,29 @@ def take_parts(
             else:
                 arrays.update({key: _sharded(embedding, name, own[key]) for key in kept})
                 found = _chunks(name, arrays)
+        if table.dynamic:
+            optimizer = embedding._optimizer_of(table)
+            for key in _restart_missing_slots(found, own, name, optimizer):
+                if prefix + key not in missing_keys:
+                    missing_keys.append(prefix + key)
         parts += [part | shared for part in found]
     return parts
+
+
+def _restart_missing_slots(
+    parts: list[Part], own: Part, name: str, optimizer: Optimizer
+) -> list[str]:
+    """The present slots belong to other ids than those of ``parts``. Returns the keys it filled."""
+    filled, own_ids = [], own[f"{name}.ids"]
+    for slot, initial in ops._initial_slots(optimizer.name, optimizer._arguments).items():
+        key = f"{name}.{slot}"
+        present = own.get(key)  # A frozen table may have none.
+        for part in parts:
+            ids = part.get(f"{name}.ids", own_ids)
+            if present is not None and ids is not own_ids and part.get(key, present) is present:
+                part[key] = present.new_full((), initial).expand(ids.numel(), *present.shape[1:])
+                filled.append(key)
+    return filled
 
 
 def _array_keys(state: dict[str, Any], name: str) -> list[str]:

@@ -126,6 +126,28 @@ def test_weights_load_without_slots():
     assert trained.load_state_dict(served.state_dict(), strict=False).missing_keys
 
 
+@pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=lambda o: o.name)
+@pytest.mark.parametrize("earlier_ids", [[], [1, 2]])
+@pytest.mark.parametrize("assign", [False, True])
+def test_missing_slots_of_a_dynamic_table_start_afresh(optimizer, earlier_ids, assign, device):
+    def make(**options):
+        return sl.TableConfig(4, 3, name="t", **options)
+
+    source = module_of(make(dynamic=True), sl.optim.SGD(1.0), device)
+    train_step(source, [70, 80])
+    emb = module_of(make(dynamic=True), optimizer, device)
+    if earlier_ids:
+        train_step(emb, earlier_ids)
+    result = emb.load_state_dict(source.state_dict(), strict=False, assign=assign)
+
+    state, untrained = emb.state_dict(), module_of(make(), optimizer, device).state_dict()
+    assert sorted(result.missing_keys) == sorted(state.keys() - source.state_dict().keys())
+    for key in result.missing_keys:
+        assert torch.equal(state[key], untrained[key][:2])
+    assert torch.equal(emb.table("t"), source.table("t"))
+    train_step(emb, [70, 90])
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_a_parent_converts_tables_and_activations(dtype, device):
     emb = one_table(optimizer=sl.optim.Adagrad(1, initial_accumulator_value=0), dtype=torch.half)
