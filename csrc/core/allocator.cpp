@@ -38,7 +38,10 @@ size_t block_size(size_t bytes) {
 
 /// Arrays that start at the same place in their pages, such as a table and its slots, would have
 /// each row in the same sets of the cache. So those in huge pages start at different places.
-size_t stagger(uint64_t turn) { return turn * 5 % 16 * (kPage / 16); }
+size_t stagger(uint64_t turn) {
+  constexpr size_t kStep = 1280;  // visits every multiple of 256, and keeps successive ones apart
+  return turn * kStep % kPage;
+}
 
 class ResultAllocator final : public c10::Allocator {
  public:
@@ -49,7 +52,8 @@ class ResultAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    void* data = bytes < kSmallestBlock || bytes > kLargestBlock ? nullptr : take(bytes);
+    void* data =
+        bytes < kSmallestBlock || bytes > kLargestBlock ? nullptr : take(block_size(bytes));
     if (data == nullptr) {
       return c10::GetCPUAllocator()->allocate(bytes);  // It also words the lack of memory.
     }
@@ -64,7 +68,8 @@ class ResultAllocator final : public c10::Allocator {
  private:
   struct Block {
     void* data;
-    size_t size;
+    size_t offset;   // of what is handed out
+    size_t size;     // of that
     uint64_t since;  // when it fell idle, in requests
   };
 
@@ -74,28 +79,27 @@ class ResultAllocator final : public c10::Allocator {
     pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
   }
 
-  void* take(size_t bytes) {
-    const bool is_staggered = bytes >= kHugePage;
-    const size_t size = block_size(bytes) + (is_staggered ? kPage : 0);
+  void* take(size_t size) {
     const std::lock_guard lock(mutex_);
     ++requests_;
     // The latest block is the likeliest to be in the cache still.
     const auto found = std::ranges::find(idle_, size, &Block::size);
-    void* data = nullptr;
+    Block block{.size = size};
     if (found != idle_.end()) {
-      data = found->data;
+      block = *found;
       idle_bytes_ -= size;
       idle_.erase(found);
     } else {
       trim(kMostIdleBytes - std::min(size, kMostIdleBytes));
-      data = new_block(size);
+      block.offset = size >= kHugePage ? stagger(staggered_++) : 0;
+      block.data = new_block(block.offset + size);
     }
-    if (data == nullptr) {
+    if (block.data == nullptr) {
       trim(0);
       return nullptr;
     }
-    void* start = static_cast<char*>(data) + (is_staggered ? stagger(staggered_++) : 0);
-    in_use_.emplace(start, Block{data, size});
+    void* start = static_cast<char*>(block.data) + block.offset;
+    in_use_.emplace(start, block);
     return start;
   }
 
