@@ -122,20 +122,12 @@ struct MulFunction : torch::autograd::Function<MulFunction> {
   }
 };
 
-/// To the kernel, each row is one matrix of a batch.
+/// To the kernel, each row is one matrix of a batch. That spares the CPU torch's broadcast, which
+/// is slow over a few heads. Backward keeps a copy of the vector, as it does in the other products.
 at::Tensor mul_rows(const Pattern& pattern, const at::Tensor& values, const at::Tensor& vector) {
   const c10::SymInt rows = vector.sym_numel();
   return mul_op(pattern.stored_crow(), values, Shape{rows, 1, pattern.sym_columns()},
-                vector.reshape_symint({rows, 1, 1}));
-}
-
-at::Tensor mul_columns(const Pattern& pattern, const at::Tensor& values, at::Tensor vector) {
-  // Torch broadcasts slowly over a few heads, so those get a copy of the vector each.
-  constexpr int64_t kMostCopies = 8;
-  if (values.dim() == 2 && values.sym_size(1) <= kMostCopies) {
-    vector = with_heads(vector, vector.dim(), heads_of(values));
-  }
-  return mul_entries(values, spread_to_entries(pattern, vector, Axis::Columns));
+                vector.reshape_symint({rows, 1, 1}).clone());
 }
 
 }  // namespace
@@ -187,8 +179,9 @@ CSR mul(const CSR& a, const at::Tensor& b) {
   if (same_for_rows || same_for_columns) {
     const Axis axis = same_for_columns ? Axis::Rows : Axis::Columns;
     const at::Tensor vector = factor.flatten(-2).expand_symint(dense_rows(pattern, axis));
-    return a.with_values(axis == Axis::Rows ? mul_rows(pattern, values, vector)
-                                            : mul_columns(pattern, values, vector));
+    return a.with_values(axis == Axis::Rows && values.is_cpu()
+                             ? mul_rows(pattern, values, vector)
+                             : mul_entries(values, spread_to_entries(pattern, vector, axis)));
   }
   return a.with_values(mul_at(values, pattern.indices(), factor));
 }

@@ -111,11 +111,21 @@ def test_a_sort_on_several_threads(name, shape, index, threads, device):
 
 
 @pytest.mark.parametrize("name", ["mul by a row vector", "mul by a column vector"])
-@pytest.mark.parametrize("heads", [(), (8,), (9,), (2, 3)])
+@pytest.mark.parametrize("heads", [(), (9,), (2, 3)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_mul_by_a_vector_on_several_threads(name, heads, dtype, threads, device):
     threads(3)
     Problem.small(name, device, (2, 300, 200), heads=heads, dtype=dtype).assert_matches_dense()
+
+
+@pytest.mark.parametrize("name", ["mul by a row vector", "mul by a column vector"])
+def test_a_vector_may_change_between_mul_and_its_backward(name, device):
+    problem = Problem.small(name, device)
+    values, vector = problem.inputs[0], problem.inputs[1].detach()
+    (expected,) = torch.autograd.grad(problem.dense(values, vector).sum(), values)
+    result = problem.ours(values, vector)
+    vector.zero_()
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), values)[0], expected)
 
 
 @pytest.mark.parametrize("name", ["matmul", "sampled_matmul", "attention"])
