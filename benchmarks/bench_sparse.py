@@ -72,7 +72,7 @@ def elementwise() -> None:
 
 
 def near_scipy() -> None:
-    print_header("Where SciPy keeps up or wins, on the graph", COMPARISON_COLUMNS)
+    print_header("Where SciPy comes closest or wins, on the graph", COMPARISON_COLUMNS)
     a = workloads.graph()
     shuffled, by_column = (
         np.random.default_rng(0).permutation(a.nnz),
@@ -81,6 +81,7 @@ def near_scipy() -> None:
     works = {
         "`from_coo`, shuffled": from_coo_contenders(a, shuffled),
         "`from_coo`, in the order of columns": from_coo_contenders(a, by_column),
+        "`from_coo`, already sorted": from_coo_contenders(a, np.arange(a.nnz)),
         "mul of two patterns, first call": union_contenders(a, workloads.graph(1), "mul", 7)[0],
         "matmul, one column, forward": vector_contenders(a),
     }

@@ -74,7 +74,9 @@ Coalesced sort_on_cpu(const Coordinates& given, SortLayout layout) {
 at::Tensor row_major_order(const Coordinates& given) {
   int64_t elements = 0;
   if (!c10::mul_overflows(given.row_count, given.columns, &elements)) {
-    return given.col.add(given.rows.to(at::kLong), given.columns).argsort(/*stable=*/true);
+    const at::Tensor keys = given.col.add(given.rows.to(at::kLong), given.columns);
+    const bool is_sorted = (keys.slice(0, 1) >= keys.slice(0, 0, -1)).all().item<bool>();
+    return is_sorted ? at::arange(keys.numel(), keys.options()) : keys.argsort(/*stable=*/true);
   }
   const at::Tensor by_column = given.col.argsort(/*stable=*/true);
   return permute(by_column, permute(given.rows, by_column).argsort(/*stable=*/true));
@@ -82,19 +84,22 @@ at::Tensor row_major_order(const Coordinates& given) {
 
 Coalesced sort_by_torch(const Coordinates& given) {
   const at::Tensor order = row_major_order(given);
-  const at::Tensor rows = permute(given.rows, order);
-  const at::Tensor col = permute(given.col, order);
+  at::Tensor rows = permute(given.rows, order);
+  at::Tensor col = permute(given.col, order);
   const auto changes = [](const at::Tensor& list) {
     return list.slice(0, 1) != list.slice(0, 0, -1);
   };
   const at::Tensor is_boundary = at::ones(order.numel() + 1, col.options().dtype(at::kBool));
   is_boundary.slice(0, 1, order.numel()).copy_(changes(rows) | changes(col));
-  const at::Tensor starts = is_boundary.nonzero().flatten();
-  const at::Tensor firsts = starts.slice(0, 0, -1);
-  return {at::_convert_indices_from_coo_to_csr(rows.index_select(0, firsts), given.row_count,
-                                               /*out_int32=*/given.index_type == at::kInt),
-          col.index_select(0, firsts).to(given.index_type), order,
-          firsts.numel() < order.numel() ? starts : at::Tensor()};
+  at::Tensor starts;
+  if (!is_boundary.all().item<bool>()) {
+    starts = is_boundary.nonzero().flatten();
+    rows = rows.index_select(0, starts.slice(0, 0, -1));
+    col = col.index_select(0, starts.slice(0, 0, -1));
+  }
+  const bool is_narrow = given.index_type == at::kInt;
+  return {at::_convert_indices_from_coo_to_csr(rows, given.row_count, is_narrow),
+          col.to(given.index_type), order, starts};
 }
 
 Coalesced sort_coordinates(const Subject& subject, const at::Tensor& indices,
@@ -131,10 +136,12 @@ CSR coalesce(const Subject& indices_subject, const at::Tensor& indices,
   check_coordinates(indices_subject, indices, shape.size());
   check_values(values_subject, values, indices);
   check_sizes(values_subject, "length", values.sym_sizes().slice(0, 1), indices.sym_size(1));
+  // Without the dispatcher, `starts` need not be made if there are no duplicates.
+  const bool is_direct = is_plain(indices) && !indices.is_neg() && !indices._is_zerotensor();
   const auto [crow, col, order, starts] =
-      is_plain(indices) ? sort_coordinates(indices_subject, indices, shape)
-                        : std::make_from_tuple<Coalesced>(coalesce_op(
-                              indices, shape, indices_subject.op, indices_subject.argument));
+      is_direct ? sort_coordinates(indices_subject, indices, shape)
+                : std::make_from_tuple<Coalesced>(
+                      coalesce_op(indices, shape, indices_subject.op, indices_subject.argument));
   at::Tensor entries = permute(values, order);
   if (starts.defined()) {
     // Row i of this matrix lists the inputs that make up entry i.

@@ -7,7 +7,7 @@ namespace sparseloom {
 inline namespace CPU_CAPABILITY {
 
 /// `out[i] = formula(inputs[i]...)`, in the math type. A compiler would convert the 16-bit floats
-/// one at a time, so those are widened and narrowed here.
+/// one at a time, so those are widened and narrowed here. `out` must not overlap an input.
 template <typename T, typename Formula, typename... Inputs>
 C10_ALWAYS_INLINE void map_elements(int64_t count, T* __restrict out, const Formula formula,
                                     const Inputs*... inputs) {

@@ -19,6 +19,7 @@ inline namespace CPU_CAPABILITY {
 namespace {
 
 using Word = uint64_t;
+constexpr int64_t kWordsPerLine = kCacheLine / sizeof(Word);
 
 C10_ALWAYS_INLINE int64_t field_of(Word word, int shift, int bits) {
   return static_cast<int64_t>(word >> shift & ((Word{1} << bits) - 1));
@@ -61,13 +62,14 @@ C10_NOINLINE void deal_range(const CoalesceArgs args, int64_t begin, int64_t end
     std::array<int32_t, kBlock> buckets;
     for (int64_t i = 0; i < count; ++i) {
       const int64_t row = args.entry_rows[begin + i];
+      // The bucket's own bits may stay or fall off the top, since all its words share them.
       const Word key = Word(row) << layout.column_bits | args.entry_columns[begin + i];
       packed[i] = key << layout.entry_bits | (begin + i);
       buckets[i] = static_cast<int32_t>(row >> layout.row_bits);
     }
     scatter(packed.data(), count, [&](int64_t i) {
       Word* place = words + next[buckets[i]]++;
-      __builtin_prefetch(place + kCacheLine / sizeof(Word));
+      __builtin_prefetch(place + kWordsPerLine);
       return place;
     });
   }

@@ -41,8 +41,8 @@ constexpr auto kSpreadLanes = [] {
 
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
 /// Moves eight 2-byte elements to where `lanes` say, which are as in the tables for 4-byte lanes.
-C10_ALWAYS_INLINE void shuffle_halves(const std::array<int8_t, 8>& lanes, const void* source,
-                                      void* out) {
+C10_ALWAYS_INLINE void shuffle_16_bits(const std::array<int8_t, 8>& lanes, const void* source,
+                                       void* out) {
   const __m128i elements = _mm_loadu_si64(&lanes);
   const __m128i low_bytes = _mm_add_epi8(elements, elements);
   const __m128i bytes = _mm_unpacklo_epi8(low_bytes, _mm_or_si128(low_bytes, _mm_set1_epi8(1)));
@@ -78,7 +78,7 @@ C10_ALWAYS_INLINE void spread(uint64_t bits, const T* source, [[maybe_unused]] i
     }
   } else if (sizeof(T) == 2 && readable >= kEntries) {
     for (int64_t i = 0; i < kEntries; i += 8, bits >>= 8) {
-      shuffle_halves(kSpreadLanes<1>[bits & 0xFF], source, out + i);
+      shuffle_16_bits(kSpreadLanes<1>[bits & 0xFF], source, out + i);
       source += std::popcount(bits & 0xFF);
     }
     return;
@@ -125,7 +125,7 @@ C10_ALWAYS_INLINE void compress(uint64_t bits, const T* source, [[maybe_unused]]
     }
   } else if (sizeof(T) == 2 && readable >= kEntries) {
     for (int64_t i = 0; i < kEntries; i += 8, bits >>= 8) {
-      shuffle_halves(kChosenLanes<1>[bits & 0xFF], source + i, out);
+      shuffle_16_bits(kChosenLanes<1>[bits & 0xFF], source + i, out);
       out += std::popcount(bits & 0xFF);
     }
     return;

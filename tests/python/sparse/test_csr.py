@@ -88,6 +88,12 @@ def test_from_coo_keeps_no_memory_of_sorted_inputs(device):
     assert A.to_dense().tolist() == [[0, 1, 1], [1, 0, 0]]
 
 
+def test_from_coo_reads_lazily_negated_indices(device):
+    indices = torch._neg_view(-torch.tensor([[1, 0], [0, 2]], device=device))
+    A = sl.CSR.from_coo(indices, torch.tensor([1.0, 2.0], device=device), (2, 3))
+    assert A.to_dense().tolist() == [[0, 0, 2], [1, 0, 0]]
+
+
 def test_from_edge_index_has_a_row_for_each_target(device):
     edges = torch.tensor([[0, 2, 0], [1, 0, 1]], device=device)
     assert sl.CSR.from_edge_index(edges, 3).to_dense().tolist() == [[0, 0, 1], [2, 0, 0], [0, 0, 0]]
