@@ -99,6 +99,20 @@ TEST_P(SparseOps, AttentionGradients) {
 
 INSTANTIATE_TEST_SUITE_P(Heads, SparseOps, testing::Values(0, 3, 9));
 
+TEST(Sparse, SortsCoordinatesOfManyBuckets) {
+  at::manual_seed(0);
+  for (const auto& [rows, columns] : {std::pair{1, 3000}, {1000, 700}, {300'000, 2}}) {
+    constexpr int64_t kEntries = 70'001;
+    const at::Tensor row = at::randint(rows, {kEntries}, at::kLong);
+    const at::Tensor column = at::randint(columns, {kEntries}, at::kLong);
+    const at::Tensor values = at::randint(9, {kEntries}, at::kDouble);
+    const at::Tensor expected =
+        at::zeros({rows, columns}, at::kDouble).index_put({row, column}, values, true);
+    const CSR found = CSR::from_coo(at::stack({row, column}), values, {rows, columns});
+    EXPECT_TRUE(found.to_dense().equal(expected)) << rows << " x " << columns;
+  }
+}
+
 TEST(Sparse, MatchesDenseInEveryFloatingType) {
   at::manual_seed(0);
   for (const at::ScalarType dtype : {at::kFloat, at::kDouble, at::kBFloat16, at::kHalf}) {
