@@ -77,6 +77,11 @@ inline bool is_plain(const at::Tensor& tensor) {
   return !at::isTensorSubclassLike(tensor) && !tensor.is_meta() && !inside_torch_func();
 }
 
+/// Whether a kernel may read its memory without the dispatcher, which resolves lazy tensors.
+inline bool is_readable(const at::Tensor& tensor) {
+  return is_plain(tensor) && !tensor.is_neg() && !tensor._is_zerotensor();
+}
+
 /// A C++ autograd Function supports neither forward mode nor torch.func. Under those, an op runs
 /// its composed twin: the same computation in plain torch ops.
 template <typename... Args>

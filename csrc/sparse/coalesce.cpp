@@ -137,11 +137,10 @@ CSR coalesce(const Subject& indices_subject, const at::Tensor& indices,
   check_values(values_subject, values, indices);
   check_sizes(values_subject, "length", values.sym_sizes().slice(0, 1), indices.sym_size(1));
   // Without the dispatcher, `starts` need not be made if there are no duplicates.
-  const bool is_direct = is_plain(indices) && !indices.is_neg() && !indices._is_zerotensor();
   const auto [crow, col, order, starts] =
-      is_direct ? sort_coordinates(indices_subject, indices, shape)
-                : std::make_from_tuple<Coalesced>(
-                      coalesce_op(indices, shape, indices_subject.op, indices_subject.argument));
+      is_readable(indices) ? sort_coordinates(indices_subject, indices, shape)
+                           : std::make_from_tuple<Coalesced>(coalesce_op(
+                                 indices, shape, indices_subject.op, indices_subject.argument));
   at::Tensor entries = permute(values, order);
   if (starts.defined()) {
     // Row i of this matrix lists the inputs that make up entry i.

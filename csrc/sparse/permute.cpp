@@ -10,10 +10,7 @@ at::Tensor reorder_composed(const at::Tensor& values, const at::Tensor& order, b
   return is_inverse ? values.index_copy(0, order, values) : values.index_select(0, order);
 }
 
-/// Whether the bytes in its memory are its values.
-bool is_host_memory(const at::Tensor& tensor) {
-  return is_plain(tensor) && tensor.is_cpu() && !tensor.is_neg() && !tensor._is_zerotensor();
-}
+bool is_host_memory(const at::Tensor& tensor) { return tensor.is_cpu() && is_readable(tensor); }
 
 at::Tensor reorder_kernel(const at::Tensor& values, const at::Tensor& order, bool is_inverse) {
   if (!is_host_memory(values) || !is_host_memory(order) || values.numel() == 0 ||

@@ -114,6 +114,20 @@ def test_loading_only_some_weights(group, placement):
     assert_same_tables(emb, single)
 
 
+def test_buckets_without_slots_start_them_afresh(group):
+    def make(optimizer):
+        table = sl.TableConfig(4, 3, name="t", dynamic=True)
+        return sl.Embedding({"x": sl.FeatureConfig(table)}, optimizer, process_group=group)
+
+    source, emb = make(sl.optim.SGD(1.0)), make(sl.optim.Adagrad(initial_accumulator_value=2))
+    source({"x": torch.arange(50)})["x"].sum().backward()
+    source.apply_gradients()
+    assert emb.load_state_dict(source.state_dict(), strict=False).missing_keys == ["t.accumulator"]
+    buckets = [dict(pairs) for key, pairs in emb.state_dict().items() if ".bucket_" in key]
+    accumulators = torch.cat([bucket["accumulator"] for bucket in buckets])
+    assert torch.equal(accumulators, torch.full_like(source.local_shard("t"), 2))
+
+
 def test_a_state_that_does_not_fit_changes_nothing(group):
     emb, single = build_pair("rows", group)
     other, whole = build_pair("rows", group)
