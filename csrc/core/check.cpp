@@ -27,6 +27,11 @@ std::string describe(const Fault& fault) {
     case Fault::Kind::NotFinite:
       return c10::str(kNotFinite, " (NaN, infinite, or too large to sum), so the step was refused ",
                       "and no table changed; to skip such steps, use a GradScaler");
+    case Fault::Kind::Masked:
+      return c10::str("stores entry ", position, " with a value that masks it (0, or -100 and ",
+                      "below), but every stored entry is attended to. Pass a pattern of only the ",
+                      "entries to attend to: A.pattern for all of these, or for an additive mask ",
+                      "CSR.from_dense(mask == 0).pattern. Scores to add go in bias");
     case Fault::Kind::None:
       break;
   }

@@ -1,7 +1,9 @@
-// Kernels that look for the first bad index.
+// Kernels that look for the first bad index or value.
 #pragma once
 
 #include <sparseloom/core/kernel.h>
+
+#include <type_traits>
 
 namespace sparseloom {
 
@@ -15,6 +17,7 @@ struct Fault {
     UnsortedInRow,   // `row` has `value` after `other`, at `position`
     UnsortedTuples,  // the tuple at `position` does not come after the one before
     NotFinite,       // a gradient, whose update is refused
+    Masked,          // the entry at `position` has a value that says to leave it out
   };
   Kind kind = Kind::None;
   int64_t position = 0;
@@ -39,6 +42,23 @@ struct CheckIndicesArgs {
   Indices offsets;  // [rows + 1], already checked, or null
   int64_t rows;
   Fault* fault;
+};
+
+/// No value may be one with which a mask leaves an entry out.
+struct CheckUnmaskedArgs {
+  Dtype dtype;
+  const void* values;  // [entries, heads]
+  int64_t entries;
+  int64_t heads;
+  Fault* fault;
+
+  /// Additive masks use minus infinity, or any number whose exponential vanishes.
+  template <typename T>
+  SPARSELOOM_HOST_DEVICE static bool masks(T value) {
+    using Number = std::conditional_t<sizeof(T) == sizeof(double), double, float>;
+    const auto number = static_cast<Number>(value);
+    return (number == 0) | (number <= -100);
+  }
 };
 
 }  // namespace sparseloom

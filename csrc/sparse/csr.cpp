@@ -39,11 +39,15 @@ CSR CSR::from_dense(const at::Tensor& dense) {
               "from_dense: the tensor must be dense, of shape (M, N) or (B, M, N), but is ",
               dense.layout(), " of shape ", dense.sym_sizes());
   const at::Tensor indices = dense.detach().nonzero().t();
-  const Subject subject{"from_dense", "the tensor"};
   const at::Tensor values = dense.index(as_index_list(indices));
-  return coalesce(subject, indices, subject,
-                  values.scalar_type() == at::kBool ? values.to(c10::get_default_dtype()) : values,
-                  dense.sym_sizes());
+  // The coordinates come sorted and distinct.
+  const bool is_batched = dense.dim() == 3;
+  const at::Tensor rows = is_batched ? indices[0] * dense.sym_size(1) + indices[1] : indices[0];
+  const c10::SymInt row_count = dense.sym_size(-2) * (is_batched ? dense.sym_size(0) : 1);
+  const at::Tensor crow =
+      at::searchsorted(rows.contiguous(), at::arange(row_count + 1, rows.options()));
+  return {Pattern::from_symint(crow, indices[-1], dense.sym_sizes()),
+          values.scalar_type() == at::kBool ? values.to(c10::get_default_dtype()) : values};
 }
 
 CSR CSR::eye(int64_t n, const at::TensorOptions& options) {

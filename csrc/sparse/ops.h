@@ -53,12 +53,10 @@ inline CSR edge_scores(const CSR& a, const at::Tensor& u, const at::Tensor& v) {
 inline CSR sampled_matmul(const CSR& a, const at::Tensor& q, const at::Tensor& k) {
   return sampled_matmul(a.pattern(), q, k);
 }
-inline at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                            const CSR& a, std::optional<double> scale = std::nullopt,
-                            const std::optional<at::Tensor>& bias = std::nullopt,
-                            double dropout_p = 0) {
-  return attention(q, k, v, a.pattern(), scale, bias, dropout_p);
-}
+/// Refuses a value that masks its entry: 0, or -100 and below.
+at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const CSR& a,
+                     std::optional<double> scale = std::nullopt,
+                     const std::optional<at::Tensor>& bias = std::nullopt, double dropout_p = 0);
 
 inline CSR operator+(const CSR& a, const CSR& b) { return add(a, b); }
 inline CSR operator-(const CSR& a, const CSR& b) { return add(a, b, 1, -1); }

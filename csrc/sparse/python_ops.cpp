@@ -95,10 +95,11 @@ Tensor sampled_matmul_values(const Pattern& pattern, const Tensor& q, const Tens
   return sampled_matmul(pattern, q, k).values();
 }
 
-Tensor attention_result(const Pattern& pattern, const Tensor& q, const Tensor& k, const Tensor& v,
+template <typename Mask>
+Tensor attention_result(const Mask& mask, const Tensor& q, const Tensor& k, const Tensor& v,
                         std::optional<double> scale, const std::optional<Tensor>& bias,
                         double dropout_p) {
-  return attention(q, k, v, pattern, scale, bias, dropout_p);
+  return attention(q, k, v, mask, scale, bias, dropout_p);
 }
 
 }  // namespace
@@ -137,9 +138,10 @@ TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
                                        ", Tensor u, Tensor v) -> Tensor");
   define_on_pattern<sampled_matmul_values>(library, "_pattern_sampled_matmul",
                                            ", Tensor q, Tensor k) -> Tensor");
-  define_on_pattern<attention_result>(
-      library, "_pattern_attention",
-      ", Tensor q, Tensor k, Tensor v, float? scale, Tensor? bias, float dropout_p) -> Tensor");
+  const std::string attention_rest =
+      ", Tensor q, Tensor k, Tensor v, float? scale, Tensor? bias, float dropout_p) -> Tensor";
+  define_on_pattern<attention_result<Pattern>>(library, "_pattern_attention", attention_rest);
+  define_on_matrix<attention_result<CSR>>(library, "_csr_attention", attention_rest);
 }
 
 }  // namespace sparseloom

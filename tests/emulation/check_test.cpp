@@ -59,6 +59,20 @@ TEST(Check, NamesTheFirstOfManyFaults) {
   }
 }
 
+TEST(Check, ValuesThatMask) {
+  for (const Dtype dtype : {Dtype::Float32, Dtype::Float64, Dtype::BFloat16, Dtype::Float16,
+                            Dtype::Int8, Dtype::Int64}) {
+    for (const double last : {1, -99, 0, -100, -128}) {
+      Array values(dtype, int64_t{700} * 3);
+      for (int64_t i = 0; i < values.size(); ++i) {
+        values.set(i, i + 1 < values.size() ? 2 : last);
+      }
+      expect_fault(last == 1 || last == -99 ? None : Masked,
+                   CheckUnmaskedArgs{dtype, values.data(), 700, 3});
+    }
+  }
+}
+
 TEST(Check, AFaultStopsLaterKernels) {
   const Array offsets = Array::of_indices(Dtype::Int64, {0, 1 << 30, 2});
   Fault first;

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import sparseloom
+from sparseloom._dynamo import keep_the_order_of_matmul
 from sparseloom._library import ops
 from sparseloom._pattern import Pattern, Shape
 
@@ -195,6 +196,25 @@ class CSR:
 
     def __matmul__(self, other: Tensor) -> Tensor:
         return sparseloom.matmul(self, other)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        """``torch.compile`` takes an operator between a matrix and a tensor for the tensor's."""
+        name = func.__name__
+        if len(args) != 2 or kwargs:
+            return NotImplemented
+        left, right = args
+        if name in ("mul", "mul_", "imul", "__rmul__"):
+            return left.__mul__(right) if isinstance(left, CSR) else right.__rmul__(left)
+        if name in ("matmul", "imatmul") and isinstance(left, CSR):
+            return left.__matmul__(right)
+        if name == "__rmatmul__" and isinstance(right, CSR):
+            return right.__matmul__(left)
+        if name == "matmul" and torch.compiler.is_dynamo_compiling():
+            keep_the_order_of_matmul()
+        return NotImplemented
 
     def __reduce__(self) -> tuple[Callable[..., CSR], tuple[Pattern, Tensor]]:
         return _unpickle_csr, (self._pattern, self._values)

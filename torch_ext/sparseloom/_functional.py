@@ -165,10 +165,11 @@ def attention(
     It is fused, and stores nothing of size ``nnz x dim``. A query that sees no key gives zeros.
 
     Args:
-        A: only its pattern is used.
+        A: only its pattern is used. A value that masks its entry (0, or -100 and below) is refused.
         scale: multiplies the scores; ``dim ** -0.5`` by default.
         bias: ``[nnz, heads?]``, added to the scaled scores.
         dropout_p: the probability of dropping each attention weight.
     """
-    pattern = _as_pattern(A, "attention")
-    return ops._pattern_attention(*pattern._stored(), Q, K, V, scale, bias, dropout_p)
+    if isinstance(A, Pattern):
+        return ops._pattern_attention(*A._stored(), Q, K, V, scale, bias, dropout_p)
+    return ops._csr_attention(*_as_csr(A, "attention")._stored(), Q, K, V, scale, bias, dropout_p)

@@ -1,4 +1,4 @@
-"""Shape inference for the ops whose results' sizes depend on their data, which C++ cannot give."""
+"""What only Python can tell torch about our ops: sizes that depend on data, and a vmap rule."""
 
 import math
 from collections.abc import Sequence
@@ -58,3 +58,8 @@ def _coalesce(indices: Tensor, shape: Sequence[int], op: str, argument: str) -> 
         _positions(indices, indices.shape[1]),
         _positions(indices, nnz + 1),
     )
+
+
+@torch.library.register_vmap("sparseloom::_check_unmasked")
+def _check_unmasked(_info: object, dims: tuple[int], values: Tensor) -> tuple[Tensor, None]:
+    return torch.ops.sparseloom._check_unmasked(values.movedim(dims[0], -1)), None

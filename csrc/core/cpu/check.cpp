@@ -1,6 +1,9 @@
 // Each check first counts faults in loops that vectorise, and searches only if there is one.
+#include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
 #include <sparseloom/core/check_kernel.h>
 #include <sparseloom/core/cpu/isa.h>
+#include <sparseloom/core/dispatch.h>
 #include <sparseloom/core/parallel.h>
 
 #include <algorithm>
@@ -97,6 +100,16 @@ void run_cpu<kIsa>(const CheckOffsetsArgs& args) {
 template <>
 void run_cpu<kIsa>(const CheckIndicesArgs& args) {
   *args.fault = find_fault(args.indices, args);
+}
+
+template <>
+void run_cpu<kIsa>(const CheckUnmaskedArgs& args) {
+  DispatchAll<c10::BFloat16, c10::Half>()(args.dtype, [&]<typename T>() {
+    const auto* values = static_cast<const T*>(args.values);
+    const int64_t found = find_if(0, args.entries * args.heads,
+                                  [=](int64_t i) { return CheckUnmaskedArgs::masks(values[i]); });
+    *args.fault = found < 0 ? Fault{} : Fault{Fault::Kind::Masked, found / args.heads};
+  });
 }
 
 }  // namespace sparseloom

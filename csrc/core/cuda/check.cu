@@ -1,4 +1,5 @@
 // One probe for each position, numbered in the order in which the CPU looks for faults.
+#include <sparseloom/core/cuda/dtype.cuh>
 #include <sparseloom/core/cuda/fault.cuh>
 
 namespace sparseloom {
@@ -37,6 +38,13 @@ __device__ Fault probe_order(const CheckIndicesArgs& args, int64_t i) {
              : Fault{Fault::Kind::UnsortedInRow, i, args.indices[i], args.indices[i - 1], row};
 }
 
+template <typename T>
+__device__ Fault probe_mask(const CheckUnmaskedArgs& args, int64_t i) {
+  return CheckUnmaskedArgs::masks(read<T>(args.values, i))
+             ? Fault{Fault::Kind::Masked, i / args.heads}
+             : Fault{};
+}
+
 }  // namespace
 }  // namespace cuda
 
@@ -51,6 +59,14 @@ void run_cuda(const CheckIndicesArgs& args, CudaContext& context) {
   if (args.offsets.data != nullptr) {
     cuda::report_first_fault<cuda::probe_order>(context, args, args.entries, args.fault);
   }
+}
+
+template <>
+void run_cuda(const CheckUnmaskedArgs& args, CudaContext& context) {
+  cuda::dispatch_all(args.dtype, [&]<typename T>() {
+    cuda::report_first_fault<cuda::probe_mask<T>>(context, args, args.entries * args.heads,
+                                                  args.fault);
+  });
 }
 
 }  // namespace sparseloom

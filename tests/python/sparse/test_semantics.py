@@ -301,3 +301,34 @@ def test_a_transpose_of_values_that_are_not_plain_memory(device):
     for values in (A.values._neg_view(), torch._efficientzerotensor(A.nnz, device=device)):
         found = A.with_values(values).transpose().to_dense()
         torch.testing.assert_close(found, densify(mask_of(A), values.clone()).T)
+
+
+@pytest.mark.parametrize("layout", [None, torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("masked", [-INF, torch.finfo(torch.float32).min, -1e4, 0])
+def test_attention_refuses_values_that_mask_their_entries(layout, masked, tensor):
+    q, k, v = tensor([[0]]), tensor([[0], [0], [0]]), tensor([[1], [2], [100]])
+    A = sl.CSR.from_dense(tensor([[1, 1, 1]])).with_values(tensor([1, -3, masked]))
+    with pytest.raises(RuntimeError, match=r"A stores entry 2 with a value that masks it.*pattern"):
+        sl.attention(q, k, v, A if layout is None else A.to_torch(layout))
+        sl.check()
+    assert sl.attention(q, k, v, A.pattern).item() == pytest.approx(103 / 3)
+
+
+def test_an_additive_mask_is_refused_with_a_remedy_that_works(tensor):
+    q, k, v = tensor([[0]]), tensor([[0], [0], [0]]), tensor([[1], [2], [100]])
+    mask = tensor([[0, 0, -INF]])
+    with pytest.raises(RuntimeError, match=r"additive mask CSR.from_dense\(mask == 0\).pattern"):
+        sl.attention(q, k, v, sl.CSR.from_dense(mask))
+        sl.check()
+    assert sl.attention(q, k, v, sl.CSR.from_dense(mask == 0).pattern).item() == 1.5
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64, torch.bfloat16])
+def test_attention_checks_each_head_of_any_dtype(dtype, device):
+    A, x = sl.CSR.eye(3, device=device), torch.randn(3, 2, 4, device=device)
+    values = torch.ones(3, 2, dtype=dtype, device=device)
+    torch.testing.assert_close(sl.attention(x, x, x, A.with_values(values)), x)
+    values[1, 1] = 0
+    with pytest.raises(RuntimeError, match="stores entry 1 with"):
+        sl.attention(x, x, x, A.with_values(values))
+        sl.check()

@@ -1,6 +1,9 @@
 """The columns of the support table in docs/ops.md, for every op."""
 
 import io
+import operator
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -103,6 +106,76 @@ def test_an_exported_program_is_saved_and_takes_other_matrices(device):
     torch.export.save(exported, file)
     other = arguments(9)
     torch.testing.assert_close(torch.export.load(file).module()(*other), layer(*other))
+
+
+OPERATORS = {
+    "A @ x": lambda A, B, t, x: A @ x,
+    "A * t": lambda A, B, t, x: A * t,
+    "t * A": lambda A, B, t, x: t * A,
+    "A *= t": lambda A, B, t, x: operator.imul(A if isinstance(A, sl.CSR) else A.clone(), t),
+    "numbers": lambda A, B, t, x: 2 * A * 1.5,
+    "matrices": lambda A, B, t, x: -A + A * B - B,
+    "(A * t + A) @ x": lambda A, B, t, x: (A * t + A) @ x,
+}
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("tracer", ["eager", "compile", "export", "strict export"])
+def test_operators(name, tracer, device):
+    def function(*arguments):
+        result = OPERATORS[name](*arguments)
+        return result.to_dense()
+
+    A, B = (random_matrix((4, 4), device) for _ in range(2))
+    t, x = (torch.randn(4, n, dtype=torch.float64, device=device) for n in (1, 4))
+    traced = function
+    if tracer == "compile":
+        traced = torch.compile(function, fullgraph=True, backend="aot_eager")
+    elif tracer != "eager":
+        strict = tracer == "strict export"
+        traced = torch.export.export(Wrapper(function), (A, B, t, x), strict=strict).module()
+    torch.testing.assert_close(traced(A, B, t, x), function(A.to_dense(), B.to_dense(), t, x))
+
+
+def test_a_tensor_times_a_matrix_is_not_taken_for_the_reverse():
+    """In a new process, since the first product that is compiled teaches Dynamo the order."""
+    script = """
+import pytest, torch, sparseloom as sl
+A, x = sl.CSR.from_dense(torch.randn(3, 3)), torch.randn(3, 3)
+with pytest.raises(TypeError):
+    x @ A
+with pytest.raises(RuntimeError):
+    torch.compile(lambda: x @ A, fullgraph=True, backend="eager")()
+found = torch.compile(lambda: A @ x, fullgraph=True, backend="eager")()
+torch.testing.assert_close(found, A.to_dense() @ x)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("shape", [(4, 5), (2, 3, 4)])
+def test_from_dense_compiles(shape, device):
+    dense = random_matrix(shape, device).to_dense()
+    compiled = torch.compile(sl.CSR.from_dense, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(dense).to_dense(), dense)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"),
+        pytest.param(lambda f: torch.compile(f, fullgraph=True), marks=pytest.mark.slow),
+        lambda f: lambda values: torch.vmap(f)(torch.stack([values.abs() + 1, values]))[1],
+        lambda f: lambda values: torch.func.jvp(f, (values,), (values,))[0],
+    ],
+    ids=["compile", "inductor", "vmap", "jvp"],
+)
+def test_attention_refuses_a_mask_under_a_transform(transform, device):
+    A, x = sl.CSR.eye(3, device=device), torch.randn(3, 2, device=device)
+    function = transform(lambda values: sl.attention(x, x, x, A.with_values(values)))
+    torch.testing.assert_close(function(torch.ones(3, device=device)), x)
+    with pytest.raises(RuntimeError, match="stores entry 1 with a value that masks it"):
+        function(torch.tensor([1.0, 0, 1], device=device))
+        sl.check()
 
 
 def test_matrices_are_built_and_returned_inside_a_compiled_graph(device):
