@@ -131,7 +131,7 @@ def compare(work: str, contenders: dict[str, Call], target: float | None) -> Non
 
 
 def against_torch(name: str, work: Workload, device: str) -> None:
-    adam = sl.optim.Adam(LEARNING_RATE, epsilon=1e-3, sum_inside_sqrt=False, bias_correction=True)
+    adam = sl.optim.Adam(LEARNING_RATE, epsilon=1e-3, sum_inside_sqrt=False)
     adagrad = partial(torch.optim.Adagrad, initial_accumulator_value=0.1)
     for label, fused, make_theirs in (
         ("Adagrad", sl.optim.Adagrad(LEARNING_RATE), adagrad),

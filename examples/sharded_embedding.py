@@ -34,10 +34,7 @@ class Recommender(nn.Module):
         )
         self.head = nn.Linear(48, 1)
 
-    def forward(self, following: dict[str, Tensor]) -> Tensor:
-        """Scores the enqueued batch, while the ids of the following one travel."""
-        activations = self.emb.dequeue()
-        self.emb.enqueue(following)
+    def forward(self, activations: dict[str, Tensor]) -> Tensor:
         return self.head(torch.cat(list(activations.values()), 1)).squeeze(1)
 
 
@@ -59,20 +56,17 @@ def train(folder: Path) -> None:
 
     wrapped = DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    model.emb.attach(optimizer)
-    features, labels = own_batch(first)
-    model.emb.enqueue(features)
-    for step in range(first, first + STEPS):
-        following, following_labels = own_batch(step + 1)
+    batches = map(own_batch, range(first, first + STEPS))
+    # The ids of the next batch travel while this one trains.
+    for (_, labels), activations in model.emb.prefetch(batches, features=lambda batch: batch[0]):
         total = nn.functional.binary_cross_entropy_with_logits(
-            wrapped(following), labels, reduction="sum"
+            wrapped(activations), labels, reduction="sum"
         )
         optimizer.zero_grad()
         # Gradients are averaged over the ranks, whose parts need not be equal.
         loss = total * dist.get_world_size() / BATCH
         loss.backward()
         optimizer.step()
-        labels = following_labels
 
     dcp.save({"model": model, "step": first + STEPS}, checkpoint_id=folder)
     total = total.detach()

@@ -20,6 +20,8 @@ c10::intrusive_ptr<c10d::Work> all_to_all(Group& group, Args&... args) {
 Channel::Channel(const c10::intrusive_ptr<c10d::ProcessGroup>& group)
     : group_(group), rank_(group->getRank()), ranks_(group->getSize()) {}
 
+Channel::Channel(const Channel& other) = default;
+
 Channel::~Channel() = default;
 
 at::Device Channel::device_for(at::Device wanted) const {

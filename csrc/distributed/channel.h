@@ -18,6 +18,8 @@ using Numbers = std::vector<std::vector<int64_t>>;
 class Channel {
  public:
   explicit Channel(const c10::intrusive_ptr<c10d::ProcessGroup>& group);
+  Channel(const Channel& other);
+  Channel& operator=(const Channel&) = delete;
   ~Channel();
 
   int64_t rank() const { return rank_; }

@@ -47,12 +47,18 @@ Shards::Shards(const c10::intrusive_ptr<c10d::ProcessGroup>& group,
   }
 }
 
+Shards::Shards(const Shards& other) : channel_(other.channel_), plan_(other.plan_) {}
+
+std::vector<int64_t> Shards::draw_seeds() {
+  std::vector<int64_t> seeds(plan_.layouts.size());
+  std::ranges::generate(seeds, &Table::draw_seed);
+  const at::Tensor shared = channel_.broadcast(at::tensor(seeds, at::kLong), 0, sent_.control);
+  std::copy_n(shared.const_data_ptr<int64_t>(), seeds.size(), seeds.begin());
+  return seeds;
+}
+
 std::vector<Table> Shards::make_tables(std::vector<TableConfig> configs) {
-  at::Tensor seeds = at::empty({std::ssize(configs)}, at::kLong);
-  for (int64_t i = 0; i < seeds.numel(); ++i) {
-    seeds[i].fill_(Table::draw_seed());
-  }
-  seeds = channel_.broadcast(seeds, 0, sent_.control);
+  const std::vector<int64_t> seeds = draw_seeds();
   for (size_t i = 0; i < configs.size(); ++i) {
     // Replicas that started apart would stay apart.
     at::Tensor& pretrained = configs[i].pretrained;
@@ -63,8 +69,7 @@ std::vector<Table> Shards::make_tables(std::vector<TableConfig> configs) {
   std::vector<Table> tables;
   tables.reserve(configs.size());
   for (size_t i = 0; i < configs.size(); ++i) {
-    tables.emplace_back(std::move(configs[i]), seeds.const_data_ptr<int64_t>()[i],
-                        plan_.layouts[i].shard_of(rank()));
+    tables.emplace_back(std::move(configs[i]), seeds[i], plan_.layouts[i].shard_of(rank()));
   }
   return tables;
 }
@@ -74,12 +79,13 @@ std::vector<Shards::Header> Shards::blank_headers() const {
 }
 
 std::vector<Shards::Header> Shards::roll_call(Call call, const std::vector<Header>& to_each) {
-  constexpr std::array kCallNames{"a lookup", "a gradient norm", "apply_gradients"};
-  constexpr int64_t kFields = 4;
+  constexpr std::array kCallNames{"a lookup", "a gradient norm", "a clamp of gradients",
+                                  "apply_gradients"};
+  constexpr int64_t kFields = 5;
   Numbers outgoing;
   for (const Header& header : to_each) {
     outgoing.push_back({static_cast<int64_t>(call), header.sends_any, header.fault,
-                        std::bit_cast<int64_t>(header.factor)});
+                        std::bit_cast<int64_t>(header.factor), header.settings});
     outgoing.back().insert(outgoing.back().end(), header.counts.begin(), header.counts.end());
   }
   std::vector<Header> from_each;
@@ -92,7 +98,8 @@ std::vector<Shards::Header> Shards::roll_call(Call call, const std::vector<Heade
     from_each.push_back({{numbers.begin() + kFields, numbers.end()},
                          numbers[1] != 0,
                          numbers[2],
-                         std::bit_cast<double>(numbers[3])});
+                         std::bit_cast<double>(numbers[3]),
+                         numbers[4]});
   }
   return from_each;
 }

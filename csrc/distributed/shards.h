@@ -23,17 +23,22 @@ struct Request {
   std::function<void()> wait_for_keys;
 };
 
-/// Everything here but the accessors is collective.
+/// Everything here but the accessors is collective, unless it says otherwise.
 class Shards {
  public:
   /// Takes what `make_plan` does, and checks that every rank was given the same.
   Shards(const c10::intrusive_ptr<c10d::ProcessGroup>& group, std::span<const TableConfig> configs,
          std::span<const double> lookups);
+  /// For a copy of the tables, so without gradients. It does not communicate.
+  Shards(const Shards& other);
+  Shards& operator=(const Shards&) = delete;
 
   int64_t rank() const { return channel_.rank(); }
   const Plan& plan() const { return plan_; }
   const Traffic& bytes_sent() const { return sent_; }
 
+  /// Rank 0's seed for each table, from its default generator.
+  std::vector<int64_t> draw_seeds();
   std::vector<Table> make_tables(std::vector<TableConfig> configs);
 
   /// If `prepare` throws on any rank, this throws on all. `device` is the module's.
@@ -46,10 +51,14 @@ class Shards {
 
   at::Tensor gradient_norm(std::span<const Table> tables, Gradients& gradients,
                            const at::Tensor& variable, double p);
+  void clamp_gradients(std::span<const Table> tables, Gradients& gradients,
+                       const at::Tensor& variable, optim::Interval range);
   void apply_gradients(std::span<Table> tables, Gradients& gradients, const at::Tensor& variable);
+  /// After the tables have changed device or dtype. It does not communicate.
+  void move_to_tables(std::span<const Table> tables);
 
  private:
-  enum class Call : int64_t { Lookup, Norm, Update };
+  enum class Call : int64_t { Lookup, Norm, Clamp, Update };
 
   /// What one rank tells another before a call's data. Its size is the same for every call, so that
   /// ranks that are out of step find out.
@@ -58,6 +67,7 @@ class Shards {
     bool sends_any = false;       // to any rank
     int64_t fault = 0;            // the length of a refusal, or 1 for an overflow
     double factor = 0;            // as in Gradients::Handover
+    int64_t settings = 0;         // a hash of what each rank sets for itself, such as the rates
   };
 
   /// One rank's gradients for this rank's rows of one table.

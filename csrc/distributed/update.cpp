@@ -22,6 +22,16 @@ Parcel::Section describe_field(const Table& table, size_t field, int64_t count) 
   return {{field == kKeys || table.config().dynamic ? count : 0}, at::kLong};
 }
 
+int64_t hash_settings(std::span<const Table> tables) {
+  uint64_t hash = 0;
+  for (const Table& table : tables) {
+    hash = random_bits(hash, std::bit_cast<uint64_t>(table.learning_rate()));
+    hash = random_bits(hash, table.config().frozen);
+    hash = random_bits(hash, static_cast<uint64_t>(table.config().dtype));
+  }
+  return static_cast<int64_t>(hash);
+}
+
 const at::Tensor& keys_of(const Piece& piece) {
   return piece.entries.ids.defined() ? piece.entries.ids : piece.entries.rows;
 }
@@ -74,8 +84,9 @@ std::vector<int64_t> Shards::deliver(Call call, std::span<const Table> tables, G
   Gradients::Handover handover = gradients.hand_over(variable, /*divisor=*/ranks);
   const bool sends_any = std::ranges::any_of(
       handover.by_table, [](const std::optional<Piece>& piece) { return piece.has_value(); });
-  std::vector<Header> to_each(ranks, {std::vector(tables.size(), kNoGradient), sends_any,
-                                      handover.overflowed, handover.factor});
+  std::vector<Header> to_each(
+      ranks, {std::vector(tables.size(), kNoGradient), sends_any, handover.overflowed,
+              handover.factor, call == Call::Update ? hash_settings(tables) : 0});
   std::vector<Grouping> groupings(tables.size());
   for (size_t table = 0; table < tables.size(); ++table) {
     if (const std::optional<Piece>& piece = handover.by_table[table]) {
@@ -86,6 +97,11 @@ std::vector<int64_t> Shards::deliver(Call call, std::span<const Table> tables, G
     }
   }
   const std::vector<Header> from_each = roll_call(call, to_each);
+  for (int64_t other = 1; other < ranks; ++other) {
+    TORCH_CHECK(from_each[other].settings == from_each[0].settings, "Embedding: every rank must ",
+                "have the same learning rates, dtypes and frozen tables, but rank ", other,
+                " differs from rank 0. Give a scheduler the same figures on all ranks.");
+  }
   rescale_inbox(from_each);
 
   if (std::ranges::any_of(from_each, &Header::sends_any)) {
@@ -165,13 +181,32 @@ at::Tensor Shards::gradient_norm(std::span<const Table> tables, Gradients& gradi
   return at::linalg_vector_norm(at::tensor(all, at::kDouble), p).to(variable.options());
 }
 
+void Shards::clamp_gradients(std::span<const Table> tables, Gradients& gradients,
+                             const at::Tensor& variable, optim::Interval range) {
+  deliver(Call::Clamp, tables, gradients, variable);  // The update refuses an overflow.
+  std::vector<Pieces> by_table = inbox_by_table();
+  for (const Delivery& first : std::exchange(inbox_, {})) {
+    // The sum goes on under the name of its first sender, who is the same for every rank.
+    if (Pieces pieces = std::exchange(by_table[first.table], {}); !pieces.empty()) {
+      inbox_.push_back({first.sender, first.table,
+                        merged_and_clamped(tables[first.table], std::move(pieces), range)});
+    }
+  }
+}
+
+void Shards::move_to_tables(std::span<const Table> tables) {
+  for (Delivery& delivery : inbox_) {
+    move_to_table(delivery.piece, tables[delivery.table]);
+  }
+}
+
 void Shards::apply_gradients(std::span<Table> tables, Gradients& gradients,
                              const at::Tensor& variable) {
   const std::vector<int64_t> overflowed = deliver(Call::Update, tables, gradients, variable);
   // Whether the step is taken or refused, the next one starts afresh.
   std::vector<Pieces> by_table = inbox_by_table();
   inbox_.clear();
-  gradients.finish_step(variable);
+  gradients.clear(variable);
   TORCH_CHECK(overflowed.empty(), "Embedding.apply_gradients: the gradient on rank",
               overflowed.size() > 1 ? "s " : " ", c10::Join(", ", overflowed), " ",
               describe(Fault{Fault::Kind::NotFinite}));

@@ -1,4 +1,5 @@
 // The embedding module as Python sees it: torch.classes.sparseloom.Embedding, and a few ops.
+#include <sparseloom/distributed/parts.h>
 #include <sparseloom/distributed/plan.h>
 #include <sparseloom/embedding/embedding.h>
 #include <sparseloom/embedding/schema.h>
@@ -152,18 +153,27 @@ std::vector<std::vector<Sizes>> planned_rows(const std::vector<Settings>& tables
 
 struct BoundEmbedding : torch::CustomClassHolder {
   BoundEmbedding(const std::vector<Settings>& tables, const std::vector<Settings>& features,
-                 const OptionalGroup& group)
-      : module(to_configs(tables, features), optim::SGD{}, group.value_or(nullptr)) {}
+                 const OptionalGroup& group, at::Device device, int64_t queue_depth)
+      : module(to_configs(tables, features), optim::SGD{}, group.value_or(nullptr),
+               EmbeddingOptions{device, queue_depth}) {}
+  explicit BoundEmbedding(Embedding given) : module(std::move(given)) {}
 
   Embedding module;
 };
 
+struct BoundLookup : torch::CustomClassHolder {
+  explicit BoundLookup(std::shared_ptr<PendingLookup> given) : pending(std::move(given)) {}
+
+  std::shared_ptr<PendingLookup> pending;
+};
+
 using Self = c10::intrusive_ptr<BoundEmbedding>;
 
-/// Python owns the parameter and the training flag, and passes them with each lookup.
-Embedding& follow(const Self& self, const at::Tensor& variable, bool training) {
-  self->module->set_variable(variable);
-  self->module->train(training);
+/// Python owns the training flag, and passes it with each lookup.
+Embedding& in_mode(const Self& self, bool training) {
+  if (training != self->module->is_training()) {
+    self->module->train(training);
+  }
   return self->module;
 }
 
@@ -210,22 +220,35 @@ auto method(Result (EmbeddingImpl::*member)(Args...) const) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
+  library.class_<BoundLookup>("PendingLookup");
   library.class_<BoundEmbedding>("Embedding")
-      .def(torch::init<std::vector<Settings>, std::vector<Settings>, OptionalGroup>())
+      .def(torch::init<std::vector<Settings>, std::vector<Settings>, OptionalGroup, at::Device,
+                       int64_t>())
+      .def("clone",
+           [](const Self& self) {
+             return c10::make_intrusive<BoundEmbedding>(
+                 Embedding(std::static_pointer_cast<EmbeddingImpl>(self->module->clone())));
+           })
       .def("forward",
-           [](const Self& self, const at::Tensor& variable, bool training, const IdLists& ids,
-              const BagLists& bags) {
-             return to_dict(follow(self, variable, training)->forward(to_features(ids, bags)));
+           [](const Self& self, bool training, const IdLists& ids, const BagLists& bags) {
+             return to_dict(in_mode(self, training)->forward(to_features(ids, bags)));
+           })
+      .def("prefetch",
+           [](const Self& self, bool training, const IdLists& ids, const BagLists& bags) {
+             return c10::make_intrusive<BoundLookup>(
+                 in_mode(self, training)->prefetch(to_features(ids, bags)));
+           })
+      .def("finish",
+           [](const Self& self, bool training, const c10::intrusive_ptr<BoundLookup>& lookup) {
+             return to_dict(in_mode(self, training)->finish(*lookup->pending));
            })
       .def("enqueue",
-           [](const Self& self, const at::Tensor& variable, bool training, const IdLists& ids,
-              const BagLists& bags) {
-             follow(self, variable, training)->enqueue(to_features(ids, bags));
+           [](const Self& self, bool training, const IdLists& ids, const BagLists& bags) {
+             in_mode(self, training)->enqueue(to_features(ids, bags));
            })
-      .def("dequeue",
-           [](const Self& self, const at::Tensor& variable, bool training) {
-             return to_dict(follow(self, variable, training)->dequeue());
-           })
+      .def("dequeue", [](const Self& self,
+                         bool training) { return to_dict(in_mode(self, training)->dequeue()); })
+      .def("clear_queue", method(&EmbeddingImpl::clear_queue))
       .def("apply_gradients",
            [](const Self& self, const std::vector<double>& rates) {
              self->module->set_learning_rates(rates);
@@ -233,7 +256,11 @@ TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
            })
       .def("refuse_batch", method(&EmbeddingImpl::refuse_batch))
       .def("zero_grad", method(&EmbeddingImpl::zero_grad))
-      .def("expect_cleared_gradients", method(&EmbeddingImpl::expect_cleared_gradients))
+      .def("gradient_norm", method(&EmbeddingImpl::gradient_norm))
+      .def("clamp_gradients", method(&EmbeddingImpl::clamp_gradients))
+      .def("expect_updates", method(&EmbeddingImpl::expect_updates))
+      .def("note_other_step", method(&EmbeddingImpl::note_other_step))
+      .def("reset_parameters", method(&EmbeddingImpl::reset_parameters))
       .def("table_names", method(&EmbeddingImpl::table_names))
       .def("table", method(&EmbeddingImpl::table))
       .def("table_ids", method(&EmbeddingImpl::table_ids))
@@ -256,6 +283,10 @@ TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
              return std::tuple(table.codes, table.scale, table.offset);
            })
       .def("state", [](const Self& self) { return to_dict(self->module->state()); })
+      .def("table_state",
+           [](const Self& self, const std::string& name) {
+             return to_dict(self->module->state(name));
+           })
       .def("bucket_parts",
            [](const Self& self, const std::string& name) {
              std::vector<TensorDict> parts;
@@ -288,6 +319,7 @@ TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
     }
     return clip_grad_norm_(parameters, embeddings, max_norm, p);
   });
+  library.def("_state_version", [] { return state_of({}, /*with_replicas=*/true).at("version"); });
   library.def("_planned_rows", &planned_rows);
   library.def("_describe_optimizer", &describe_optimizer);
   library.def("_initial_slots", &initial_slots);

@@ -7,26 +7,65 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 namespace sparseloom {
+namespace {
+
+/// A module on a GPU may have some of its tables on the host.
+at::Device device_of(std::span<const NamedTensors> parts) {
+  for (const NamedTensors& part : parts) {
+    for (const auto& [name, tensor] : part) {
+      if (!tensor.is_cpu()) {
+        return tensor.device();
+      }
+    }
+  }
+  return at::kCPU;
+}
+
+}  // namespace
 
 EmbeddingImpl::EmbeddingImpl(const FeatureConfigs& features, const optim::Optimizer& optimizer)
-    : EmbeddingImpl(features, optimizer, nullptr) {}
+    : EmbeddingImpl(features, optimizer, EmbeddingOptions{}) {}
 
 EmbeddingImpl::EmbeddingImpl(const FeatureConfigs& features, const optim::Optimizer& optimizer,
-                             const c10::intrusive_ptr<c10d::ProcessGroup>& group)
+                             const EmbeddingOptions& options)
+    : EmbeddingImpl(features, optimizer, nullptr, options) {}
+
+EmbeddingImpl::EmbeddingImpl(const FeatureConfigs& features, const optim::Optimizer& optimizer,
+                             const c10::intrusive_ptr<c10d::ProcessGroup>& group,
+                             const EmbeddingOptions& options)
     : EmbeddingImpl() {
-  engine_ = std::make_shared<EmbeddingEngine>(Schema::of(features, optimizer), group);
+  engine_ = std::make_shared<EmbeddingEngine>(Schema::of(features, optimizer), group, options);
   register_parameter("variable", variable());
 }
 
 EmbeddingImpl::~EmbeddingImpl() = default;
 
 NamedTensors EmbeddingImpl::forward(const Features& features) {
+  const auto reading = engine_->lock.for_reading();
   return engine_->forward(features, is_training());
 }
 
-void EmbeddingImpl::enqueue(const Features& features) { engine_->enqueue(features, is_training()); }
+std::shared_ptr<PendingLookup> EmbeddingImpl::prefetch(const Features& features) {
+  const auto reading = engine_->lock.for_reading();
+  return std::make_shared<PendingLookup>(engine_->prefetch(features, is_training()));
+}
 
-NamedTensors EmbeddingImpl::dequeue() { return engine_->dequeue(is_training()); }
+NamedTensors EmbeddingImpl::finish(PendingLookup& pending) {
+  const auto reading = engine_->lock.for_reading();
+  return engine_->finish(pending, is_training());
+}
+
+void EmbeddingImpl::enqueue(const Features& features) {
+  const auto reading = engine_->lock.for_reading();
+  engine_->enqueue(features, is_training());
+}
+
+NamedTensors EmbeddingImpl::dequeue() {
+  const auto reading = engine_->lock.for_reading();
+  return engine_->dequeue(is_training());
+}
+
+void EmbeddingImpl::clear_queue() { engine_->clear_queue(); }
 
 void EmbeddingImpl::refuse_batch(const std::string& reason) {
   if (engine_->shards) {
@@ -36,6 +75,8 @@ void EmbeddingImpl::refuse_batch(const std::string& reason) {
 
 void EmbeddingImpl::apply_gradients() {
   const at::NoGradGuard no_grad;
+  const auto writing = engine_->lock.for_writing();
+  engine_->gradients.begin_step(variable());
   engine_->shards
       ? engine_->shards->apply_gradients(engine_->tables, engine_->gradients, variable())
       : engine_->gradients.apply(variable());
@@ -46,6 +87,7 @@ void EmbeddingImpl::zero_grad(bool /*set_to_none*/) { engine_->gradients.clear(v
 at::Tensor EmbeddingImpl::gradient_norm(double p) {
   TORCH_CHECK(p > 0, "Embedding: the order of a norm must be above 0, but is ", p);
   const at::NoGradGuard no_grad;
+  const auto reading = engine_->lock.for_reading();
   if (engine_->shards) {
     return engine_->shards->gradient_norm(engine_->tables, engine_->gradients, variable(), p);
   }
@@ -61,8 +103,24 @@ void EmbeddingImpl::scale_gradients(const at::Tensor& factor) {
   engine_->gradients.scale(variable(), factor.squeeze());
 }
 
-void EmbeddingImpl::expect_cleared_gradients(bool expected) {
-  engine_->gradients.expect_cleared(expected);
+void EmbeddingImpl::clamp_gradients(double low, double high) {
+  TORCH_CHECK(low <= 0 && high >= 0, "Embedding: gradients must be clamped to a range that holds ",
+              "0, which is that of the unused rows, but it is [", low, ", ", high, "]");
+  const at::NoGradGuard no_grad;
+  const auto reading = engine_->lock.for_reading();
+  engine_->shards ? engine_->shards->clamp_gradients(engine_->tables, engine_->gradients,
+                                                     variable(), {low, high})
+                  : engine_->gradients.clamp(variable(), {low, high});
+}
+
+void EmbeddingImpl::expect_updates() { engine_->gradients.expect_updates(); }
+
+void EmbeddingImpl::note_other_step() { engine_->gradients.note_passed_over(); }
+
+void EmbeddingImpl::reset_parameters() {
+  const at::NoGradGuard no_grad;
+  const auto writing = engine_->lock.for_writing();
+  engine_->restart();
 }
 
 std::vector<std::string> EmbeddingImpl::table_names() const {
@@ -74,10 +132,12 @@ std::vector<std::string> EmbeddingImpl::table_names() const {
 }
 
 at::Tensor EmbeddingImpl::table(const std::string& name) const {
+  const auto reading = engine_->lock.for_reading();
   return engine_->whole_table(name).held_weights();
 }
 
 at::Tensor EmbeddingImpl::table_ids(const std::string& name) const {
+  const auto reading = engine_->lock.for_reading();
   const Table& table = engine_->whole_table(name);
   TORCH_CHECK(table.config().dynamic, "table \"", name, "\" is not dynamic, so it keeps no ids");
   return table.keys();
@@ -88,10 +148,12 @@ bool EmbeddingImpl::is_sharded(const std::string& name) const {
 }
 
 at::Tensor EmbeddingImpl::local_shard(const std::string& name) const {
+  const auto reading = engine_->lock.for_reading();
   return engine_->table(name).held_weights();
 }
 
 at::Tensor EmbeddingImpl::local_ids(const std::string& name) const {
+  const auto reading = engine_->lock.for_reading();
   return engine_->table(name).keys();
 }
 
@@ -104,10 +166,12 @@ Traffic EmbeddingImpl::bytes_sent() const {
 }
 
 int64_t EmbeddingImpl::step_count(const std::string& name) const {
+  const auto reading = engine_->lock.for_reading();
   return engine_->table(name).step_count();
 }
 
 void EmbeddingImpl::set_frozen(const std::string& name, bool frozen) {
+  const auto writing = engine_->lock.for_writing();
   engine_->table(name).set_frozen(frozen);
 }
 
@@ -134,26 +198,39 @@ void EmbeddingImpl::scale_learning_rates(double factor) {
 }
 
 NamedTensors EmbeddingImpl::state() const {
+  const auto reading = engine_->lock.for_reading();
   return state_of(engine_->tables, /*with_replicas=*/true);
 }
 
+NamedTensors EmbeddingImpl::state(const std::string& name) const {
+  const auto reading = engine_->lock.for_reading();
+  return state_of({&engine_->table(name), 1}, /*with_replicas=*/true);
+}
+
 NamedTensors EmbeddingImpl::state_part() const {
+  const auto reading = engine_->lock.for_reading();
   return state_of(engine_->tables,
                   /*with_replicas=*/!engine_->shards || engine_->shards->rank() == 0);
 }
 
 std::vector<NamedTensors> EmbeddingImpl::bucket_parts(const std::string& name) const {
+  const auto reading = engine_->lock.for_reading();
   return bucket_parts_of(engine_->table(name));
 }
 
 void EmbeddingImpl::load_state(const NamedTensors& state, bool assign) {
   load_parts({&state, 1}, assign);
+  zero_grad();
 }
 
 void EmbeddingImpl::load_parts(std::span<const NamedTensors> parts, bool assign) {
   const at::NoGradGuard no_grad;
+  const auto writing = engine_->lock.for_writing();
   const std::function<void()> load = prepare_load(engine_->tables, parts, assign);
-  zero_grad();
+  if (variable().is_meta()) {
+    engine_->move(device_of(parts), std::nullopt, /*will_load=*/true);
+    parameters_["variable"] = variable();
+  }
   load();
 }
 
@@ -161,21 +238,25 @@ const at::Tensor& EmbeddingImpl::variable() const { return engine_->variable(); 
 
 void EmbeddingImpl::set_variable(const at::Tensor& variable) {
   if (!variable.is_same(engine_->variable())) {
+    const auto writing = engine_->lock.for_writing();
     engine_->set_variable(variable);
     parameters_["variable"] = variable;
   }
 }
 
 void EmbeddingImpl::to(at::Device device, at::ScalarType dtype, bool /*non_blocking*/) {
+  move(device, dtype);
+}
+
+void EmbeddingImpl::to(at::ScalarType dtype, bool /*non_blocking*/) { move(std::nullopt, dtype); }
+
+void EmbeddingImpl::to(at::Device device, bool /*non_blocking*/) { move(device, std::nullopt); }
+
+void EmbeddingImpl::move(std::optional<at::Device> device, std::optional<at::ScalarType> dtype) {
+  const at::NoGradGuard no_grad;
+  const auto writing = engine_->lock.for_writing();
   engine_->move(device, dtype);
-}
-
-void EmbeddingImpl::to(at::ScalarType dtype, bool /*non_blocking*/) {
-  engine_->move(std::nullopt, dtype);
-}
-
-void EmbeddingImpl::to(at::Device device, bool /*non_blocking*/) {
-  engine_->move(device, std::nullopt);
+  parameters_["variable"] = variable();
 }
 
 void EmbeddingImpl::save(torch::serialize::OutputArchive& archive) const {
@@ -205,7 +286,9 @@ void EmbeddingImpl::clone_(Module& other, const std::optional<at::Device>& devic
 
 void EmbeddingImpl::copy_from(const EmbeddingImpl& other, const std::optional<at::Device>& device) {
   const at::NoGradGuard no_grad;
-  engine_ = std::make_shared<EmbeddingEngine>(*other.engine_);
+  const std::shared_ptr<EmbeddingEngine> source = other.engine_;
+  const auto reading = source->lock.for_reading();
+  engine_ = std::make_shared<EmbeddingEngine>(*source);
   engine_->move(device, std::nullopt);
   parameters_.clear();
   register_parameter("variable", variable(), other.variable().requires_grad());

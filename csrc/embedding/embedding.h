@@ -14,6 +14,8 @@ class ProcessGroup;
 namespace sparseloom {
 
 class EmbeddingEngine;
+/// A batch between `prefetch` and its lookup. Dropping it leaves nothing behind.
+struct PendingLookup;
 
 using FeatureConfigs = std::vector<std::pair<std::string, FeatureConfig>>;
 using Features = std::map<std::string, Bags>;
@@ -34,19 +36,27 @@ struct Traffic {
   int64_t control = 0;      // counts, flags and norms
 };
 
+struct EmbeddingOptions {
+  /// On the meta device, only mapped tables have memory until the module moves or loads.
+  at::Device device = at::kCPU;
+  /// How many batches may be enqueued at once.
+  int64_t queue_depth = 1;
+};
+
 /// Embedding tables with their optimizers, in the style of TensorFlow's TPUEmbedding.
 ///
 /// The tables are neither parameters nor buffers. Backward collects the activations' gradients, and
 /// `apply_gradients` updates the rows that they came from. The only parameter is a one-element
 /// variable, whose gradient stands for the collected ones: scaling or clearing it scales or drops
-/// them.
+/// them. Any number of threads may look up while one trains; each lookup sees whole steps.
 ///
 /// With a process group, the tables are spread over its ranks, and each rank passes its own part of
 /// the batch, which may be empty or have no features at all.
-/// - The constructor, `forward`, `enqueue`, `dequeue`, `refuse_batch`, `gradient_norm` (and so
-///   `clip_grad_norm_`) and `apply_gradients` are collective: every rank makes these calls in the
-///   same order, also relative to other collectives of the group, and so from one thread. Nothing
-///   else communicates, not even backward.
+/// - The constructor, `reset_parameters`, `forward`, `prefetch`, `enqueue`, `dequeue`,
+///   `refuse_batch`, `gradient_norm` (and so `clip_grad_norm_`), `clamp_gradients` and
+///   `apply_gradients` are collective: every rank makes these calls in the same order, also
+///   relative to other collectives of the group, and so from one thread. Nothing else communicates,
+///   not even backward.
 /// - Gradients are averaged over the ranks, as in DistributedDataParallel: the tables descend the
 ///   mean of the ranks' losses. The variable's gradient may be averaged with the dense ones, or be
 ///   left alone.
@@ -60,7 +70,10 @@ class EmbeddingImpl : public torch::nn::Module {
   /// Spreads the tables over `group`, unless it is null. All ranks give the same configuration. The
   /// seeds are rank 0's, so the tables start as they would in one process with its generator.
   EmbeddingImpl(const FeatureConfigs& features, const optim::Optimizer& optimizer,
-                const c10::intrusive_ptr<c10d::ProcessGroup>& group);
+                const c10::intrusive_ptr<c10d::ProcessGroup>& group,
+                const EmbeddingOptions& options = {});
+  EmbeddingImpl(const FeatureConfigs& features, const optim::Optimizer& optimizer,
+                const EmbeddingOptions& options);
   EmbeddingImpl(const EmbeddingImpl&) = delete;
   EmbeddingImpl& operator=(const EmbeddingImpl&) = delete;
   ~EmbeddingImpl() override;
@@ -70,12 +83,17 @@ class EmbeddingImpl : public torch::nn::Module {
   NamedTensors forward(const Features& features);
 
   /// Checks and copies a batch, and groups its ids in the background. With a process group, the
-  /// ids then travel until `dequeue` needs them.
+  /// ids then travel until `finish` needs them.
+  std::shared_ptr<PendingLookup> prefetch(const Features& features);
+  /// The activations of a prefetched batch, from the tables as they are now.
+  NamedTensors finish(PendingLookup& pending);
+  /// `prefetch` into the module's queue. Throws if that holds `queue_depth` batches already.
   void enqueue(const Features& features);
-  /// The activations of the oldest enqueued batch, from the tables as they are now.
+  /// `finish` for the oldest enqueued batch.
   NamedTensors dequeue();
-  /// Stands in for `forward` or `enqueue` on a rank that has no valid batch to give. On the other
-  /// ranks, that call throws with this rank's number and `reason`.
+  void clear_queue();
+  /// Stands in for `forward`, `prefetch` or `enqueue` on a rank that has no valid batch to give. On
+  /// the other ranks, that call throws with this rank's number and `reason`.
   void refuse_batch(const std::string& reason);
 
   /// One fused update of the rows that were touched. If a gradient is not finite, this drops them
@@ -87,8 +105,16 @@ class EmbeddingImpl : public torch::nn::Module {
   at::Tensor gradient_norm(double p = 2);
   /// Multiplies the collected gradients by a tensor of one number.
   void scale_gradients(const at::Tensor& factor);
-  /// Whether it is expected, and so no reason to warn, that others clear the variable's gradient.
-  void expect_cleared_gradients(bool expected);
+  /// Clamps the collected gradients, after merging those of the same row on all ranks.
+  void clamp_gradients(double low, double high);
+  /// Backward throws in a loop that keeps passing the gradients over, or only ever collects them,
+  /// unless this or `apply_gradients` has been called.
+  void expect_updates();
+  /// Tells that check that the rest of the model has taken a step.
+  void note_other_step();
+
+  /// Starts the tables again under new seeds, but for mapped ones. Pretrained weights are not kept.
+  void reset_parameters();
 
   /// In the order in which the features first name them.
   std::vector<std::string> table_names() const;
@@ -124,8 +150,11 @@ class EmbeddingImpl : public torch::nn::Module {
   /// are this rank's rows, and "movies.range" is `{first, end, total}`, counted in rows, or for a
   /// dynamic table in buckets of the ids' hashes.
   NamedTensors state() const;
+  /// One table's share of that.
+  NamedTensors state(const std::string& name) const;
   /// Takes what `state` gave, or throws and changes nothing. Drops the collected gradients. With
-  /// `assign`, tensors of the right dtype and device are adopted and not copied.
+  /// `assign`, tensors of the right dtype and device are adopted and not copied. From the meta
+  /// device, the module moves to where the weights are.
   void load_state(const NamedTensors& state, bool assign = false);
 
   /// What this rank writes to a checkpoint: `state`, with each replicated table on only one rank.
@@ -147,7 +176,7 @@ class EmbeddingImpl : public torch::nn::Module {
   void to(at::Device device, bool non_blocking = false) override;
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
-  /// The copy holds its tables in memory, and has no queue or gradients. Refuses a process group.
+  /// The copy holds its tables in memory, has no queue or gradients, and shares the process group.
   std::shared_ptr<Module> clone(
       const std::optional<at::Device>& device = std::nullopt) const override;
 
@@ -155,6 +184,7 @@ class EmbeddingImpl : public torch::nn::Module {
   EmbeddingImpl() : Module("sparseloom::Embedding") {}
   /// How a `Cloneable` parent makes this a copy of `other`.
   void clone_(Module& other, const std::optional<at::Device>& device) override;
+  void move(std::optional<at::Device> device, std::optional<at::ScalarType> dtype);
   void copy_from(const EmbeddingImpl& other, const std::optional<at::Device>& device);
 
   std::shared_ptr<EmbeddingEngine> engine_;

@@ -34,6 +34,14 @@ bool backward_accumulates_into(const at::Tensor& variable) {
   return found != plan->end() && found->second.needed_;
 }
 
+/// A loss that includes the variable, such as a penalty on all parameters, must not pass for a
+/// rescaling of the collected gradients.
+struct IgnoreGradient final : torch::autograd::FunctionPreHook {
+  variable_list operator()(const variable_list& gradients) override {
+    return {gradients[0].defined() ? at::zeros_like(gradients[0]) : gradients[0]};
+  }
+};
+
 class BatchSource final : public ActivationSource {
  public:
   BatchSource(const std::shared_ptr<EmbeddingEngine>& engine, Batch batch,
@@ -49,20 +57,25 @@ class BatchSource final : public ActivationSource {
 
   at::Tensor receive(const at::Tensor& variable, const variable_list& gradients) override {
     const std::shared_ptr<EmbeddingEngine> engine = engine_.lock();
-    if (engine && std::ranges::any_of(gradients, &at::Tensor::defined) &&
-        backward_accumulates_into(variable)) {
-      TORCH_CHECK(
-          engine->moves() == moves_,
-          "Embedding: the tables changed device or dtype between a lookup and its backward");
-      engine->gradients.collect(variable, batch_, gradients);
-      if (engine->shards) {
-        reset_variable_after_backward(engine_, variable);
-      }
+    if (engine && std::ranges::any_of(gradients, &at::Tensor::defined)) {
+      backward_accumulates_into(variable) ? collect(*engine, variable, gradients)
+                                          : engine->gradients.note_returned();
     }
     return at::zeros_like(variable);
   }
 
  private:
+  void collect(EmbeddingEngine& engine, const at::Tensor& variable,
+               const variable_list& gradients) const {
+    const auto reading = engine.lock.for_reading();
+    TORCH_CHECK(engine.moves() == moves_,
+                "Embedding: the tables changed device or dtype between a lookup and its backward");
+    engine.gradients.collect(variable, batch_, gradients);
+    if (engine.shards) {
+      reset_variable_after_backward(engine_, variable);
+    }
+  }
+
   std::weak_ptr<EmbeddingEngine> engine_;
   int64_t moves_;
   Batch batch_;
@@ -91,7 +104,6 @@ std::vector<Table> make_tables(std::vector<TableConfig> configs, Shards* shards)
 }
 
 std::vector<Table> clone_tables(const EmbeddingEngine& engine) {
-  TORCH_CHECK(!engine.shards, "an Embedding with a process group cannot be cloned; use state");
   std::vector<Table> tables;
   std::ranges::transform(engine.tables, std::back_inserter(tables), &Table::clone);
   return tables;
@@ -99,18 +111,26 @@ std::vector<Table> clone_tables(const EmbeddingEngine& engine) {
 
 }  // namespace
 
-EmbeddingEngine::EmbeddingEngine(Schema schema, const c10::intrusive_ptr<c10d::ProcessGroup>& group)
+EmbeddingEngine::EmbeddingEngine(Schema schema, const c10::intrusive_ptr<c10d::ProcessGroup>& group,
+                                 const EmbeddingOptions& options)
     : shards(group ? std::make_unique<Shards>(group, schema.tables, schema.lookups) : nullptr),
       tables(make_tables(std::move(schema.tables), shards.get())),
       gradients(tables),
       features_(std::move(schema.features)),
-      variable_(at::zeros({1}, variable_dtype())) {}
+      queue_depth_(options.queue_depth),
+      variable_(at::empty({1}, at::device(at::kMeta).dtype(variable_dtype()))) {
+  TORCH_CHECK(queue_depth_ >= 1, "Embedding: queue_depth must be at least 1, but is ",
+              queue_depth_);
+  move(options.device, std::nullopt);
+}
 
 EmbeddingEngine::EmbeddingEngine(const EmbeddingEngine& other)
     : enable_shared_from_this(other),
+      shards(other.shards ? std::make_unique<Shards>(*other.shards) : nullptr),
       tables(clone_tables(other)),
       gradients(tables),
       features_(other.features_),
+      queue_depth_(other.queue_depth_),
       variable_(other.variable_.detach().clone()),
       activation_dtype_(other.activation_dtype_) {}
 
@@ -134,23 +154,58 @@ NamedTensors EmbeddingEngine::forward(const Features& inputs, bool is_training) 
   return activations_of(request(inputs, needed), is_training);
 }
 
-void EmbeddingEngine::enqueue(const Features& inputs, bool is_training) {
+PendingLookup EmbeddingEngine::prefetch(const Features& inputs, bool is_training) const {
   const bool trains = records(is_training);
   Request waiting = request(inputs, trains ? RowsNeeded::Background : RowsNeeded::Later);
   if (trains) {
     waiting.batch.background = std::make_shared<BackgroundWork>(tables, waiting.batch.lookups);
   }
-  const std::lock_guard lock(queue_mutex_);
-  queue_.push_back(std::move(waiting));
+  return {weak_from_this(), moves_, std::move(waiting)};
+}
+
+NamedTensors EmbeddingEngine::finish(PendingLookup& pending, bool is_training) {
+  TORCH_CHECK(pending.request && pending.engine.lock().get() == this,
+              "Embedding: a prefetched batch serves once, and only the module that it came from");
+  TORCH_CHECK(pending.moves == moves_,
+              "Embedding: the tables changed device or dtype after this batch was prefetched");
+  return activations_of(*std::exchange(pending.request, std::nullopt), is_training);
+}
+
+void EmbeddingEngine::enqueue(const Features& inputs, bool is_training) {
+  const std::lock_guard guard(queue_mutex_);
+  TORCH_CHECK(std::ssize(queue_) < queue_depth_, "Embedding.enqueue: the queue is full, with ",
+              "queue_depth=", queue_depth_, ". If a loop that ended early left a batch there, ",
+              "call clear_queue(), or use prefetch, which leaves none. To enqueue further ahead, ",
+              "raise queue_depth.");
+  queue_.push_back(prefetch(inputs, is_training));
 }
 
 NamedTensors EmbeddingEngine::dequeue(bool is_training) {
-  std::unique_lock lock(queue_mutex_);
+  TORCH_CHECK(torch::autograd::get_current_graph_task_id() == -1,
+              "Embedding.dequeue would take another batch when backward repeats it; call it "
+              "outside the checkpointed function");
+  std::unique_lock guard(queue_mutex_);
   TORCH_CHECK(!queue_.empty(), "Embedding.dequeue: the queue is empty; call enqueue first");
-  Request oldest = std::move(queue_.front());
+  PendingLookup oldest = std::move(queue_.front());
   queue_.pop_front();
-  lock.unlock();
-  return activations_of(std::move(oldest), is_training);
+  guard.unlock();
+  return finish(oldest, is_training);
+}
+
+void EmbeddingEngine::clear_queue() {
+  const std::lock_guard guard(queue_mutex_);
+  queue_.clear();
+}
+
+void EmbeddingEngine::restart() {
+  gradients.clear(variable_);
+  const std::vector<int64_t> shared_seeds = shards ? shards->draw_seeds() : std::vector<int64_t>();
+  for (size_t i = 0; i < tables.size(); ++i) {
+    const int64_t seed = shards ? shared_seeds[i] : Table::draw_seed();
+    if (!tables[i].config().allocator) {
+      tables[i].restart(seed);
+    }
+  }
 }
 
 bool EmbeddingEngine::records(bool is_training) const {
@@ -158,6 +213,8 @@ bool EmbeddingEngine::records(bool is_training) const {
 }
 
 Request EmbeddingEngine::request(const Features& inputs, RowsNeeded needed) const {
+  TORCH_CHECK(!variable_.is_meta(), "Embedding is on the meta device, where it has no rows; call ",
+              "to_empty(device=...), or load a state dict");
   if (!shards) {
     return {prepare(inputs, needed)};
   }
@@ -221,18 +278,21 @@ void EmbeddingEngine::record(const Batch& batch, variable_list& activations) {
   if (positions.empty()) {
     return;
   }
-  if (!std::exchange(variable_is_guarded_, true)) {
-    // A loss that includes the variable, such as a penalty on all parameters, must not pass for a
-    // rescaling of the collected gradients.
-    variable_.register_hook([](const at::Tensor& gradient) {
-      return gradient.defined() ? at::zeros_like(gradient) : gradient;
-    });
-  }
+  guard_variable();
   outputs = tie(
       variable_, std::nullopt,
       c10::make_intrusive<BatchSource>(shared_from_this(), std::move(trained), std::move(outputs)));
   for (size_t i = 0; i < positions.size(); ++i) {
     activations[positions[i]] = std::move(outputs[i]);
+  }
+}
+
+// Not Tensor::register_hook, which removes the hooks that Python has added. Python's removes ours.
+void EmbeddingEngine::guard_variable() {
+  const std::lock_guard guard(hooks_mutex_);
+  const auto is_ours = [](const auto& hook) { return dynamic_cast<IgnoreGradient*>(hook.get()); };
+  if (auto& hooks = torch::autograd::impl::hooks(variable_); std::ranges::none_of(hooks, is_ours)) {
+    hooks.push_back(std::make_unique<IgnoreGradient>());
   }
 }
 
@@ -243,7 +303,6 @@ void EmbeddingEngine::set_variable(const at::Tensor& variable) {
               " on ", variable_.device());
   gradients.clear(variable_);
   variable_ = variable;
-  variable_is_guarded_ = false;
 }
 
 at::ScalarType EmbeddingEngine::variable_dtype() const {
@@ -251,28 +310,36 @@ at::ScalarType EmbeddingEngine::variable_dtype() const {
   return std::ranges::any_of(tables, is_double) ? at::kDouble : at::kFloat;
 }
 
-void EmbeddingEngine::move(std::optional<at::Device> device, std::optional<at::ScalarType> dtype) {
+void EmbeddingEngine::move(std::optional<at::Device> device, std::optional<at::ScalarType> dtype,
+                           bool will_load) {
   if (device) {
-    TORCH_CHECK(device->is_cpu() || device->is_cuda(), "Embedding cannot move to ", *device);
+    TORCH_CHECK(device->is_cpu() || device->is_cuda() || device->is_meta(),
+                "Embedding cannot move to ", *device);
     device = at::empty({0}, *device).device();  // Turns "cuda" into "cuda:0".
   }
-  bool changes = device && *device != variable_.device();
+  const at::Device destination = device.value_or(variable_.device());
+  bool changes = destination != variable_.device();
   for (const Table& table : tables) {
     changes |= table.would_move(device, dtype);
   }
   if (changes) {
     TORCH_CHECK(queue_.empty(), "Embedding cannot change device or dtype while ", queue_.size(),
-                " batches are enqueued");
-    if (!gradients.is_empty() && variable_.grad().defined()) {
-      TORCH_WARN("Embedding changed device or dtype, which dropped gradients not yet applied.");
-    }
-    gradients.clear(variable_);
+                " batches are enqueued; dequeue them, or call clear_queue()");
     ++moves_;
     for (Table& table : tables) {
-      table.to(device, dtype);
+      table.to(device, dtype, will_load);
     }
-    variable_.set_data(
-        variable_.detach().to(device.value_or(variable_.device()), variable_dtype()));
+    const at::TensorOptions options = at::device(destination).dtype(variable_dtype());
+    if (variable_.is_meta() == destination.is_meta()) {
+      variable_.set_data(variable_.detach().to(options));
+    } else {
+      gradients.clear(variable_);
+      variable_ = at::zeros({1}, options).set_requires_grad(variable_.requires_grad());
+    }
+    gradients.move_to_tables(variable_);
+    if (shards) {
+      shards->move_to_tables(tables);
+    }
   }
   activation_dtype_ = dtype ? dtype : activation_dtype_;
 }

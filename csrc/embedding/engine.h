@@ -4,15 +4,23 @@
 #include <sparseloom/distributed/shards.h>
 #include <sparseloom/embedding/gradients.h>
 #include <sparseloom/embedding/schema.h>
+#include <sparseloom/embedding/table_lock.h>
 
 #include <deque>
 
 namespace sparseloom {
 
-/// The autograd graph refers to this, but does not keep it alive.
+struct PendingLookup {
+  std::weak_ptr<const EmbeddingEngine> engine;
+  int64_t moves;
+  std::optional<Request> request;  // until it is looked up
+};
+
+/// The autograd graph refers to this, but does not keep it alive. Its caller holds `lock`.
 class EmbeddingEngine : public std::enable_shared_from_this<EmbeddingEngine> {
  public:
-  EmbeddingEngine(Schema schema, const c10::intrusive_ptr<c10d::ProcessGroup>& group);
+  EmbeddingEngine(Schema schema, const c10::intrusive_ptr<c10d::ProcessGroup>& group,
+                  const EmbeddingOptions& options);
   /// Copies the tables, but no enqueued batches or collected gradients.
   EmbeddingEngine(const EmbeddingEngine& other);
   EmbeddingEngine& operator=(const EmbeddingEngine&) = delete;
@@ -22,18 +30,27 @@ class EmbeddingEngine : public std::enable_shared_from_this<EmbeddingEngine> {
   const Table& whole_table(const std::string& name);
 
   NamedTensors forward(const Features& inputs, bool is_training);
+  PendingLookup prefetch(const Features& inputs, bool is_training) const;
+  NamedTensors finish(PendingLookup& pending, bool is_training);
   void enqueue(const Features& inputs, bool is_training);
   NamedTensors dequeue(bool is_training);
+  void clear_queue();
+
+  /// Gives new seeds and initial values to the tables that are not mapped.
+  void restart();
 
   const at::Tensor& variable() const { return variable_; }
   void set_variable(const at::Tensor& variable);
-  void move(std::optional<at::Device> device, std::optional<at::ScalarType> dtype);
+  /// To or from the meta device, this replaces the variable. `will_load` is as for `Table::to`.
+  void move(std::optional<at::Device> device, std::optional<at::ScalarType> dtype,
+            bool will_load = false);
   /// How many moves there have been. Each outdates the batches before it.
   int64_t moves() const { return moves_; }
 
   const std::unique_ptr<Shards> shards;  // null without a process group
   std::vector<Table> tables;
   Gradients gradients;
+  TableLock lock;
 
  private:
   bool records(bool is_training) const;
@@ -42,14 +59,16 @@ class EmbeddingEngine : public std::enable_shared_from_this<EmbeddingEngine> {
   NamedTensors activations_of(Request request, bool is_training);
   /// Ties the activations of the tables that train to the variable.
   void record(const Batch& batch, std::vector<at::Tensor>& activations);
+  void guard_variable();
   /// The variable's gradient carries clipping factors, so it is as precise as the tables.
   at::ScalarType variable_dtype() const;
 
   std::map<std::string, Feature> features_;
   std::mutex queue_mutex_;
-  std::deque<Request> queue_;
+  std::deque<PendingLookup> queue_;
+  int64_t queue_depth_;
   at::Tensor variable_;
-  bool variable_is_guarded_ = false;
+  std::mutex hooks_mutex_;
   std::optional<at::ScalarType> activation_dtype_;
   int64_t moves_ = 0;
 };

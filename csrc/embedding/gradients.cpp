@@ -11,9 +11,10 @@ namespace {
 constexpr double kProbe = 0x1p-24;
 /// Every so many passes the collected gradients are merged, which bounds their memory.
 constexpr int64_t kPassesPerMerge = 16;
-constexpr int64_t kPassesBeforeWarning = 100;
-/// Merging cannot bound a dynamic table's ids. After so many passes, they may not outnumber both
-/// the table's rows and `kIdsAlwaysAllowed`.
+/// A loop may skip its first few steps, but not so many.
+constexpr int64_t kMostMissedSteps = 10;
+/// After so many passes, something must be known to apply them. And a dynamic table's ids, which
+/// merging cannot bound, may not outnumber both the table's rows and `kIdsAlwaysAllowed`.
 constexpr int64_t kPassesBeforeLimit = 1000;
 constexpr int64_t kIdsAlwaysAllowed = int64_t{1} << 16;
 
@@ -109,6 +110,23 @@ at::Tensor merged_norm(const Table& table, const Pieces& pieces, double p, const
   return sums.numel() > 0 ? at::linalg_vector_norm(sums, p) : at::zeros({}, sums.options());
 }
 
+Piece merged_and_clamped(const Table& table, Pieces pieces, optim::Interval range,
+                         const Groups* groups) {
+  Piece piece = merged(table, std::move(pieces), groups, /*is_exact=*/true);
+  piece.values.clamp_(range.low, range.high);
+  return piece;
+}
+
+void move_to_table(Piece& piece, const Table& table) {
+  Entries& entries = piece.entries;
+  for (at::Tensor* tensor : {&entries.rows, &entries.offsets, &entries.weights, &piece.values}) {
+    if (tensor->defined()) {
+      *tensor = tensor->is_floating_point() ? tensor->to(table.math_options())
+                                            : tensor->to(table.device());
+    }
+  }
+}
+
 void update_tables(std::span<Table> tables, std::vector<Pieces> by_table, at::Device device,
                    BackgroundWork* background) {
   // The device's fault flag blocks its own kernels, but not what the host is about to change.
@@ -155,6 +173,7 @@ void Gradients::collect(const at::Tensor& variable, const Batch& batch,
   const at::NoGradGuard no_grad;
   const std::lock_guard lock(mutex_);
   follow_variable(variable);
+  refuse_neglect();
   refuse_endless_growth();
   at::Tensor overflow = copy_pieces(variable, batch, upstream);
   if (passes_ > 0) {
@@ -175,9 +194,31 @@ void Gradients::collect(const at::Tensor& variable, const Batch& batch,
       by_table_[table] = {merged(tables_[table], by_table_[table], nullptr, /*is_exact=*/true)};
     }
   }
-  if (passes_ == kPassesBeforeWarning) {
-    TORCH_WARN("Embedding has collected the gradients of ", passes_, " lookups without applying ",
-               "them. Call apply_gradients() after backward, or attach() an optimizer.");
+}
+
+void Gradients::note_passed_over() {
+  const std::lock_guard lock(mutex_);
+  was_passed_over_ |= !is_empty();
+}
+
+void Gradients::refuse_neglect() {
+  missed_steps_ += std::exchange(was_passed_over_, false);
+  TORCH_CHECK(
+      expects_updates_ || (missed_steps_ < kMostMissedSteps && passes_ < kPassesBeforeLimit),
+      "Embedding: nothing applies the tables' gradients, so the tables have never moved. "
+      "Give the module's variable to an optimizer, as model.parameters() does, or call "
+      "apply_gradients() after backward. If their first update comes later, call "
+      "apply_gradients() once before the loop. If they should not train, freeze them.");
+}
+
+void Gradients::begin_step(const at::Tensor& variable) {
+  expect_updates();
+  if (was_returned_.exchange(false) && variable.grad().defined()) {
+    const std::lock_guard lock(mutex_);
+    follow_variable(variable);
+    TORCH_CHECK(!is_empty(),
+                "Embedding: torch.autograd.grad cannot return the tables' gradients, so this step "
+                "would leave them out. Call loss.backward(inputs=parameters) instead.");
   }
 }
 
@@ -245,11 +286,8 @@ void Gradients::follow_variable(const at::Tensor& variable) {
   const bool is_known = !probe.defined() || probe.is_cpu();
   const double known = probe.defined() && is_known ? probe.item<double>() : 0;
   if (is_known && known == 0) {
+    was_passed_over_ = true;
     forget();
-    if (!expects_cleared_ && ++times_cleared_ == 2) {
-      TORCH_WARN("Embedding's gradients keep being cleared before they are applied. Call ",
-                 "apply_gradients() between backward and zero_grad, or attach() an optimizer.");
-    }
     return;
   }
   if (known == kProbe) {
@@ -274,15 +312,14 @@ void Gradients::follow_variable(const at::Tensor& variable) {
 void Gradients::apply(const at::Tensor& variable) {
   const std::lock_guard lock(mutex_);
   follow_variable(variable);
+  // Whether the step is taken or refused, the next one starts afresh.
+  const at::Tensor probe = std::exchange(variable.mutable_grad(), {});
   if (is_empty()) {
     return;
   }
-  // Whether the step is taken or refused, the next one starts afresh.
-  const at::Tensor probe = std::exchange(variable.mutable_grad(), {});
   const std::shared_ptr<BackgroundWork> background = background_;
   std::vector<Pieces> by_table = std::exchange(by_table_, std::vector<Pieces>(tables_.size()));
   forget();
-  times_cleared_ = 0;
   raise_faults(probe.device(), {"Embedding.apply_gradients", "the gradient"}, [&](Fault* fault) {
     launch(probe.device(), CheckFiniteArgs{dtype_of(probe), input_of(probe), fault});
   });
@@ -294,6 +331,32 @@ void Gradients::scale(const at::Tensor& variable, const at::Tensor& factor) {
   if (variable.grad().defined()) {
     variable.grad().mul_(factor.to(variable.device()));
     follow_variable(variable);  // At once, since a dense optimizer may overwrite the number.
+  }
+}
+
+void Gradients::clamp(const at::Tensor& variable, optim::Interval range) {
+  const std::lock_guard lock(mutex_);
+  follow_variable(variable);
+  for (size_t table = 0; table < tables_.size(); ++table) {
+    if (Pieces& pieces = by_table_[table]; !pieces.empty()) {
+      pieces = {merged_and_clamped(tables_[table], pieces, range, groups_of(table))};
+    }
+  }
+  background_.reset();
+}
+
+void Gradients::move_to_tables(const at::Tensor& variable) {
+  const std::lock_guard lock(mutex_);
+  background_.reset();
+  for (size_t table = 0; table < tables_.size(); ++table) {
+    for (Piece& piece : by_table_[table]) {
+      move_to_table(piece, tables_[table]);
+    }
+  }
+  for (at::Tensor* number : {&variable.mutable_grad(), &factor_since_handover_}) {
+    if (number->defined()) {
+      *number = number->to(variable.options());
+    }
   }
 }
 
@@ -335,11 +398,6 @@ Gradients::Handover Gradients::hand_over(const at::Tensor& variable, int64_t div
   return handover;
 }
 
-void Gradients::finish_step(const at::Tensor& variable) {
-  clear(variable);
-  times_cleared_ = 0;
-}
-
 void Gradients::reset_variable(const at::Tensor& variable) {
   const std::lock_guard lock(mutex_);
   if (!is_empty() && variable.grad().defined()) {
@@ -353,6 +411,7 @@ const Groups* Gradients::groups_of(size_t table) const {
 
 void Gradients::clear(const at::Tensor& variable) {
   const std::lock_guard lock(mutex_);
+  was_passed_over_ |= !is_empty();
   forget();
   variable.mutable_grad().reset();
 }

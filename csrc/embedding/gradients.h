@@ -7,6 +7,7 @@
 
 #include <sparseloom/embedding/background.h>
 
+#include <atomic>
 #include <mutex>
 
 namespace sparseloom {
@@ -21,6 +22,13 @@ using Pieces = std::vector<Piece>;
 /// The p-norm of a table's gradient, after merging the entries of each row.
 at::Tensor merged_norm(const Table& table, const Pieces& pieces, double p,
                        const Groups* groups = nullptr);
+
+/// A table's gradient with the entries of each row merged, and then clamped.
+Piece merged_and_clamped(const Table& table, Pieces pieces, optim::Interval range,
+                         const Groups* groups = nullptr);
+
+/// Gives a piece the device and the math type that its table now has.
+void move_to_table(Piece& piece, const Table& table);
 
 /// One step of each table that has pieces. `device` is the module's.
 void update_tables(std::span<Table> tables, std::vector<Pieces> by_table, at::Device device,
@@ -43,21 +51,31 @@ class Gradients {
   void apply(const at::Tensor& variable);
   void clear(const at::Tensor& variable);
   void scale(const at::Tensor& variable, const at::Tensor& factor);
+  void clamp(const at::Tensor& variable, optim::Interval range);
+  /// After the tables have changed device or dtype.
+  void move_to_tables(const at::Tensor& variable);
   /// The p-norm of each table's merged rows, on the variable's device.
   std::vector<at::Tensor> norms(const at::Tensor& variable, double p);
 
   /// Gives up what was collected since the last handover, divided by `divisor`, but goes on
   /// following the variable.
   Handover hand_over(const at::Tensor& variable, int64_t divisor);
-  /// Like `clear`, for gradients that were used.
-  void finish_step(const at::Tensor& variable);
   /// Ignores what has happened to the variable's gradient since `collect`, unless it overflowed.
   void reset_variable(const at::Tensor& variable);
 
   bool is_empty() const { return passes_ == 0; }
-  void expect_cleared(bool expected) { expects_cleared_ = expected; }
+
+  /// Until this is called, `collect` refuses to go on for long, as nothing may ever apply it.
+  void expect_updates() { expects_updates_ = true; }
+  /// The loop has gone on to its next step without applying what was collected.
+  void note_passed_over();
+  /// A backward pass has returned the variable's gradient to its caller, and so collected nothing.
+  void note_returned() { was_returned_ = true; }
+  /// Refuses a step in which a gradient that was returned stands in for collected ones.
+  void begin_step(const at::Tensor& variable);
 
  private:
+  void refuse_neglect();
   void refuse_endless_growth() const;
   /// Returns whether they overflowed, on the variable's device.
   at::Tensor copy_pieces(const at::Tensor& variable, const Batch& batch,
@@ -73,8 +91,10 @@ class Gradients {
   at::Tensor factor_since_handover_;            // undefined if there was none, or it was dropped
   int64_t passes_ = 0;
   int64_t variable_version_ = 0;  // at the latest pass
-  int64_t times_cleared_ = 0;     // since the last update
-  bool expects_cleared_ = false;
+  int64_t missed_steps_ = 0;
+  bool was_passed_over_ = false;  // since the latest pass
+  std::atomic<bool> was_returned_ = false;
+  std::atomic<bool> expects_updates_ = false;
 };
 
 }  // namespace sparseloom

@@ -69,12 +69,15 @@ Table::Table(TableConfig config, int64_t seed, std::optional<Shard> shard)
   rate_on_device_ = optim::learning_rate_of(optimizer());
   learning_rate_ = at::full({}, rate_on_device_, at::kDouble);
 
-  const TableMemory memory = allocate("weight", {allocated_rows, config_.dim}, config_.dtype);
+  const TableMemory memory = allocate("weight", {allocated_rows, config_.dim},
+                                      at::device(place_for(at::kMeta)).dtype(config_.dtype));
   arrays_.push_back({"weight", memory.tensor});
   if (!memory.is_initialized) {
-    initialize_weights();
+    initialize(arrays_.front());
   }
-  config_.pretrained.reset();
+  if (!device().is_meta()) {
+    config_.pretrained.reset();
+  }
   set_frozen(config_.frozen);
 }
 
@@ -105,9 +108,28 @@ TableMemory Table::allocate(const std::string& name, at::IntArrayRef sizes,
   return memory;
 }
 
-void Table::initialize_weights() {
+at::Device Table::place_for(std::optional<at::Device> module_device) const {
+  if (!module_device) {
+    return device();
+  }
+  const bool stays_on_host = module_device->is_meta() ? bool(config_.allocator) : config_.on_host;
+  return stays_on_host ? at::kCPU : *module_device;
+}
+
+void Table::initialize(const Array& array) const {
+  if (array.values.is_meta()) {
+    return;
+  }
+  if (array.name == "weight") {
+    initialize_weights(array.values);
+  } else {
+    array.values.narrow(0, 0, rows()).fill_(array.initial_value);
+  }
+}
+
+void Table::initialize_weights(const at::Tensor& values) const {
   if (config_.pretrained.defined()) {
-    weights().copy_(config_.pretrained.detach().narrow(0, first_row(), rows()));
+    values.copy_(config_.pretrained.detach().narrow(0, first_row(), rows()));
     return;
   }
   // In pieces, so that no temporary has the table's size.
@@ -115,13 +137,11 @@ void Table::initialize_weights() {
   for (int64_t first = 0; first < rows(); first += piece) {
     const at::Tensor ids =
         at::arange(first_row() + first, first_row() + std::min(first + piece, rows()), at::kLong);
-    weights()
-        .narrow(0, first, ids.numel())
-        .copy_(initial_rows(config_, seed_.item<int64_t>(), ids));
+    values.narrow(0, first, ids.numel()).copy_(initial_rows(config_, seed_.item<int64_t>(), ids));
   }
   const int64_t padding = config_.padding_id.value_or(-1);
   if (!config_.hashed && padding >= first_row() && padding < first_row() + rows()) {
-    weights()[padding - first_row()].zero_();
+    values[padding - first_row()].zero_();
   }
 }
 
@@ -133,14 +153,30 @@ void Table::add_slots() {
             weights().sizes().slice(0, optim::kIsRowwise<Optimizer> ? 1 : 2);
         for (const optim::Slot& slot : chosen.slots()) {
           const auto [values, is_initialized] = allocate(slot.name, sizes, math_options());
-          if (!is_initialized) {
-            values.narrow(0, 0, rows()).fill_(slot.initial_value);
-          }
           slots.push_back({slot.name, values, slot.initial_value});
+          if (!is_initialized) {
+            initialize(slots.back());
+          }
         }
       },
       optimizer());
   arrays_.insert(arrays_.end(), slots.begin(), slots.end());
+}
+
+void Table::forget_steps() {
+  step_.zero_();
+  if (map_) {
+    map_.emplace(config_.dynamic->admit_after, capacity());
+    ++map_version_;
+  }
+}
+
+void Table::restart(int64_t seed) {
+  seed_.fill_(seed);
+  forget_steps();
+  for (const Array& array : arrays_) {
+    initialize(array);
+  }
 }
 
 void Table::set_frozen(bool frozen) {
@@ -273,20 +309,34 @@ bool Table::would_move(std::optional<at::Device> target,
     TORCH_CHECK(!config_.allocator, "table \"", config_.name, "\" is mapped as ", config_.dtype,
                 " and cannot become ", *dtype);
   }
-  return converts || (target && !config_.on_host && *target != device());
+  return converts || place_for(target) != device();
 }
 
-void Table::to(std::optional<at::Device> target, std::optional<at::ScalarType> dtype) {
-  const at::Device destination = config_.on_host ? device() : target.value_or(device());
+void Table::to(std::optional<at::Device> target, std::optional<at::ScalarType> dtype,
+               bool will_load) {
+  const at::Device destination = place_for(target);
   const at::ScalarType stored = dtype.value_or(config_.dtype);
   // Nothing is replaced until all is allocated, so that running out of memory leaves a whole table.
   std::vector<Array> moved = arrays_;
   for (Array& array : moved) {
     const at::ScalarType type = array.name == "weight" ? stored : at::toOpMathType(stored);
-    array.values = array.values.to(destination, type);
+    if (!array.values.is_meta()) {
+      array.values = array.values.to(destination, type);
+      continue;
+    }
+    array.values = empty_output(array.values.sizes(), at::device(destination).dtype(type));
+    if (!will_load) {
+      initialize(array);
+    }
   }
-  step_ = step_.to(destination);
-  learning_rate_ = learning_rate_.to(destination);
+  if (destination.is_meta()) {
+    forget_steps();
+  } else {
+    config_.pretrained.reset();
+  }
+  const at::Device for_numbers = destination.is_meta() ? at::kCPU : destination;
+  step_ = step_.to(for_numbers);
+  learning_rate_ = learning_rate_.to(for_numbers);
   arrays_ = std::move(moved);
   config_.dtype = stored;
 }

@@ -41,7 +41,8 @@ class Table {
   /// From torch's default generator.
   static int64_t draw_seed();
 
-  /// Takes a checked configuration.
+  /// Takes a checked configuration. Unless it is mapped, the table is on the meta device until
+  /// `to`.
   Table(TableConfig config, int64_t seed, std::optional<Shard> shard = std::nullopt);
 
   /// A copy that shares nothing, and is not mapped.
@@ -65,7 +66,10 @@ class Table {
   at::Tensor held_weights() const { return weights().narrow(0, 0, rows()).detach(); }
   bool updates_every_row() const;
   int64_t step_count() const { return step_.item<int64_t>(); }
+  double learning_rate() const { return rate_on_device_; }
 
+  /// Forgets all training, and takes the initializer's values under another seed.
+  void restart(int64_t seed);
   void set_frozen(bool frozen);
   void set_learning_rate(double rate);
   /// For an update, which this announces to autograd.
@@ -89,7 +93,9 @@ class Table {
 
   /// Whether `to` would change anything. Throws if it cannot be done.
   bool would_move(std::optional<at::Device> device, std::optional<at::ScalarType> dtype) const;
-  void to(std::optional<at::Device> device, std::optional<at::ScalarType> dtype);
+  /// Leaving the meta device gives the initial values, unless a load is about to replace them.
+  void to(std::optional<at::Device> device, std::optional<at::ScalarType> dtype,
+          bool will_load = false);
 
  private:
   /// A tensor with one element or row for each row of the table.
@@ -101,7 +107,10 @@ class Table {
 
   TableMemory allocate(const std::string& name, at::IntArrayRef sizes,
                        const at::TensorOptions& options) const;
-  void initialize_weights();
+  at::Device place_for(std::optional<at::Device> module_device) const;
+  void initialize(const Array& array) const;
+  void initialize_weights(const at::Tensor& values) const;
+  void forget_steps();
   void add_slots();
   void reserve(int64_t count);
 

@@ -10,6 +10,9 @@ at::Tensor first_rows(const at::Tensor& values, int64_t rows) {
   if (rows == values.size(0)) {
     return values.detach();
   }
+  if (values.is_meta()) {
+    return values.new_empty(sizes_with_rows(values, rows));
+  }
   const auto keep_alive = [values](void* /*data*/) {};
   return at::from_blob(values.mutable_data_ptr(), sizes_with_rows(values, rows), keep_alive,
                        values.options());

@@ -177,6 +177,51 @@ TEST(Embedding, ADynamicTableGrowsAndEvicts) {
   EXPECT_TRUE(kept.equal(at::arange(1500, 2000, at::kLong) * -1'000'003));
 }
 
+TEST(Embedding, StartsOnTheMetaDeviceAsItWouldHaveElsewhere) {
+  const auto make = [](at::Device device) {
+    at::manual_seed(1);
+    const auto table = std::make_shared<TableConfig>(TableConfig{6, 3, Combiner::Sum, "t"});
+    return Embedding(FeatureConfigs{{"x", {table}}}, optim::Adagrad{},
+                     EmbeddingOptions{.device = device});
+  };
+  Embedding plain = make(at::kCPU);
+  Embedding moved = make(at::kMeta);
+  Embedding loaded = make(at::kMeta);
+  expect_error([&] { train(moved, some_bags()); }, "meta device");
+  moved->to(at::kCPU);
+  loaded->load_state(plain->state());
+  for (Embedding* each : {&plain, &moved, &loaded}) {
+    EXPECT_TRUE((*each)->parameters().at(0).is_same((*each)->variable()));
+    train(*each, some_bags());
+    EXPECT_TRUE((*each)->table("t").equal(plain->table("t")));
+  }
+}
+
+TEST(Embedding, ABatchIsNeverLookedUpInAnothersPlace) {
+  const TableConfig table{
+      .vocabulary_size = 3, .dim = 1, .pretrained = at::arange(3.0).view({3, 1})};
+  Embedding embedding = one_table(table);
+  const auto batch = [](int64_t id) { return Features{{"x", at::full({}, id, at::kLong)}}; };
+  embedding->enqueue(batch(1));
+  expect_error([&] { embedding->enqueue(batch(2)); }, "the queue is full");
+  const std::shared_ptr<PendingLookup> pending = embedding->prefetch(batch(2));
+  expect_error([&] { one_table(table)->finish(*pending); }, "only the module that it came from");
+  EXPECT_EQ(embedding->finish(*pending).at("x").item<float>(), 2);
+  expect_error([&] { embedding->finish(*pending); }, "serves once");
+  EXPECT_EQ(embedding->dequeue().at("x").item<float>(), 1);
+}
+
+TEST(Embedding, ClampsMergedRows) {
+  Embedding embedding =
+      one_table({.vocabulary_size = 2, .dim = 1, .pretrained = at::zeros({2, 1})});
+  for (int pass = 0; pass < 2; ++pass) {
+    embedding->forward({{"x", at::tensor({0, 0, 1}, at::kLong)}}).at("x").sum().backward();
+  }
+  embedding->clamp_gradients(-3, 3);
+  embedding->apply_gradients();
+  EXPECT_TRUE(embedding->table("t").view(-1).equal(at::tensor({-3.0F, -2.0F})));
+}
+
 TEST(Embedding, BadInputIsNamed) {
   Embedding embedding = one_table({.vocabulary_size = 5, .dim = 2});
   const at::Tensor before = embedding->table("t").clone();

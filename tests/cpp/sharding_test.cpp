@@ -103,7 +103,8 @@ TEST(Sharding, OneProcessLoadsThePartsOfThree) {
   const Layout layout{.placement = Placement::Rows, .ranks = 3, .units = 10};
   std::vector<NamedTensors> parts;
   for (const int64_t rank : {2, 0, 1}) {
-    const Table shard(config_of(10), /*seed=*/5, layout.shard_of(rank));
+    Table shard(config_of(10), /*seed=*/5, layout.shard_of(rank));
+    shard.to(at::kCPU, std::nullopt);
     parts.push_back(state_of({&shard, 1}, /*with_replicas=*/false));
   }
   Embedding embedding(FeatureConfigs{{"x", {std::make_shared<TableConfig>(config_of(10))}}});
@@ -126,7 +127,9 @@ TEST(Sharding, OneProcessLoadsThePartsOfThree) {
   expect_refused(with("t.range", at::tensor({7, 10}, at::kLong)));
 
   embedding->load_parts(parts, /*assign=*/true);
-  EXPECT_TRUE(embedding->table("t").equal(Table(config_of(10), /*seed=*/5).weights()));
+  Table whole(config_of(10), /*seed=*/5);
+  whole.to(at::kCPU, std::nullopt);
+  EXPECT_TRUE(embedding->table("t").equal(whole.weights()));
 }
 
 TEST(Sharding, SharesOfACapacityAddUp) {

@@ -122,5 +122,30 @@ TEST(Stress, ThreadsGetWhatTheyGetAlone) {
   }
 }
 
+TEST(Stress, LookupsSeeWholeStepsWhileATableGrows) {
+  const auto table =
+      std::make_shared<TableConfig>(TableConfig{.dim = kDim,
+                                                .name = "t",
+                                                .initializer = {Initializer::Kind::Constant},
+                                                .dynamic = DynamicConfig{}});
+  Embedding embedding(FeatureConfigs{{"x", {table}}}, optim::SGD{1});
+  const at::Tensor first_ids = at::arange(kNodes, at::kLong);
+  std::array<std::jthread, kThreads - 1> readers;
+  for (std::jthread& reader : readers) {
+    reader = std::jthread([&](const std::stop_token& stop) {
+      const at::NoGradGuard no_grad;
+      while (!stop.stop_requested()) {
+        const at::Tensor rows = embedding->forward({{"x", first_ids}}).at("x");
+        ASSERT_TRUE(rows.min().equal(rows.max()));
+      }
+    });
+  }
+  for (int64_t step = 1; step <= kSteps; ++step) {
+    embedding->forward({{"x", at::arange(step * kNodes, at::kLong)}}).at("x").sum().backward();
+    embedding->apply_gradients();
+  }
+  EXPECT_EQ(embedding->table("t")[0][0].item<float>(), -kSteps);
+}
+
 }  // namespace
 }  // namespace sparseloom

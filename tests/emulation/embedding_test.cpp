@@ -237,7 +237,7 @@ TEST(Embedding, UpdateWithEveryOptimizerAndDtype) {
       optim::Adagrad{},
       optim::RowwiseAdagrad{.common = common},
       optim::AdagradMomentum{.momentum = 0.5, .use_nesterov = true, .exponent = 3},
-      optim::Adam{.bias_correction = true},
+      optim::Adam{},
       optim::FTRL{.l1_regularization_strength = 0.1}};
   static_assert(std::size(optimizers) == std::variant_size_v<optim::Optimizer>);
   std::deque<Table> tables;

@@ -11,8 +11,8 @@ OPTIMIZERS = [
     sl.optim.Adagrad(0.1),
     sl.optim.RowwiseAdagrad(0.1),
     sl.optim.AdagradMomentum(0.1, momentum=0.5, beta2=0.9),
-    sl.optim.Adam(0.1, bias_correction=True),
-    sl.optim.Adam(0.1, lazy_adam=False),
+    sl.optim.Adam(0.1),
+    sl.optim.Adam(0.1, lazy_adam=False, bias_correction=False),
     sl.optim.FTRL(0.1, l1_regularization_strength=0.01),
 ]
 
@@ -23,6 +23,11 @@ def one_table(weights=TABLE, optimizer=None, device="cpu", feature=None, **table
     table.setdefault("dtype", torch.float64)
     config = sl.TableConfig(*weights.shape, name="t", initializer=weights, **table)
     return module_of(config, optimizer, device, **feature or {})
+
+
+def one_weight(rate=1.0, device="cpu", **table):
+    """One weight of 0, under SGD."""
+    return one_table([[0]], sl.optim.SGD(rate), device, **table)
 
 
 def module_of(table, optimizer=None, device="cpu", **feature):
@@ -47,10 +52,14 @@ def bags_of_one(ids):
     return sl.Bags(ids, torch.arange(len(ids) + 1, device=ids.device))
 
 
-def train_step(emb, inputs, upstream=1.0):
+def backward(emb, inputs, upstream=1.0):
     if isinstance(inputs, list):
         inputs = torch.tensor(inputs)
     (emb({"x": inputs})["x"] * upstream).sum().backward()
+
+
+def train_step(emb, inputs, upstream=1.0):
+    backward(emb, inputs, upstream)
     emb.apply_gradients()
 
 

@@ -115,6 +115,7 @@ def freeze_library(folder):
     module = embedding(folder / "table.safetensors")
     train_embedding(module, [0, 0, 1, 1, 2, 3, 3, 4])
     torch.save(module.state_dict(), folder / "state_dict.pt")
+    torch.save(module, folder / "module.pt")
     table = (folder / "table.safetensors").read_bytes()
     expected = train_embedding(module, [0, 2, 5, 5, 6, 6, 7])
     (folder / "table.safetensors").write_bytes(table)

@@ -38,7 +38,7 @@ def features_of(placement, dtype=torch.float64):
 def build(features, optimizer=None, group=None, seed=0):
     """Only rank 0's seed may matter."""
     torch.manual_seed(seed + (group.rank() if group else 0))
-    emb = sl.Embedding(features, optimizer, process_group=group, print_plan=False)
+    emb = sl.Embedding(features, optimizer, queue_depth=2, process_group=group, print_plan=False)
     return emb.to(torch.get_default_device())
 
 

@@ -16,7 +16,7 @@ import sparseloom as sl
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 SIZE = 5000
-ADAM = sl.optim.Adam(learning_rate=0.01, bias_correction=True)
+ADAM = sl.optim.Adam(learning_rate=0.01)
 
 
 def skewed_pattern(device, seed):

@@ -12,7 +12,7 @@ import pytest
 from support import ROOT
 from trainer_support import EXECUTABLE, clicks, write_csv
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # These take minutes, or build this very checkout, so each is run by the file beside it.
 RUN_ELSEWHERE = {

@@ -8,6 +8,7 @@ import torch
 
 import released
 import sparseloom as sl
+from support import ROOT
 from trainer_support import read_csv
 
 
@@ -18,8 +19,14 @@ def release(request, tmp_path, monkeypatch):
     return tmp_path
 
 
+# What a release had, and the upgrade step that the changelog must give for it.
+CHANGED = {"sl.optim.Adam takes bias_correction=False": "`bias_correction=False`"}
+
+
 def test_the_interface_is_still_there(release):
-    assert set((release / "interface.txt").read_text().splitlines()) - released.interface() == set()
+    gone = set((release / "interface.txt").read_text().splitlines()) - released.interface()
+    assert gone <= CHANGED.keys()
+    assert all(CHANGED[fact] in (ROOT / "CHANGELOG.md").read_text() for fact in gone)
 
 
 def test_ops_take_what_they_took(release):
@@ -40,6 +47,12 @@ def test_tables_go_on_from_a_state_dict_and_a_mapped_file(release):
     mapped = list(module.tables)[-1]
     assert torch.equal(module.table(mapped), state[f"{mapped}.weight"])
     module.load_state_dict(state)
+    found = released.train_embedding(module, [0, 2, 5, 5, 6, 6, 7])
+    torch.testing.assert_close(found, torch.load("expected.pt")["activations"])
+
+
+def test_a_pickled_module_goes_on(release):
+    module = torch.load("module.pt", weights_only=False)
     found = released.train_embedding(module, [0, 2, 5, 5, 6, 6, 7])
     torch.testing.assert_close(found, torch.load("expected.pt")["activations"])
 

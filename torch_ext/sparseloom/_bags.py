@@ -1,6 +1,6 @@
 """The inputs of an embedding lookup."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,8 @@ from sparseloom._library import ops
 from sparseloom._pattern import Pattern
 
 
-@dataclass(frozen=True, eq=False)
+# Not frozen, since Lightning converts a batch's precision by assigning to a copy's fields.
+@dataclass(eq=False)
 class Bags:
     """Bags of ids of any length. Bag ``i`` is ``ids[offsets[i]:offsets[i + 1]]``.
 
@@ -100,7 +101,7 @@ def _is_packed_like(nested: Any, other: Any) -> bool:
     return ours is theirs or torch.equal(ours, theirs.to(ours))
 
 
-def to_engine_inputs(features: Any) -> tuple[Any, Any]:
+def to_engine_inputs(features: Any, rows_are_bags: Container[str]) -> tuple[Any, Any]:
     """The ``IdLists`` and ``BagLists`` of csrc/embedding/bindings.cpp."""
     if not hasattr(features, "items"):
         raise TypeError(
@@ -114,6 +115,9 @@ def to_engine_inputs(features: Any) -> tuple[Any, Any]:
                 value = Bags.from_nested(value)
             elif value.layout is not torch.strided:
                 value = Bags.from_sparse(value)
+            elif name in rows_are_bags and value.dim() == 2:
+                count, length = value.shape
+                value = Bags(value.flatten(), torch.arange(count + 1, device=value.device) * length)
             else:
                 ids.append(value)
                 continue

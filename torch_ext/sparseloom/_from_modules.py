@@ -1,15 +1,13 @@
 """The configuration that stands for ``nn.Embedding`` and ``nn.EmbeddingBag`` modules."""
 
-import warnings
 from collections.abc import Mapping
-from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from sparseloom._table_config import FeatureConfig, TableConfig
 
 Modules = Mapping[str, nn.Module] | nn.ModuleDict
-Module = TypeVar("Module", bound=nn.Module)
 
 
 def features_like(modules: Modules) -> dict[str, FeatureConfig]:
@@ -29,18 +27,18 @@ def features_like(modules: Modules) -> dict[str, FeatureConfig]:
                 "but differs in mode or padding_idx"
             )
         shared.combiner = table.combiner if pooled else shared.combiner
-        features[name] = FeatureConfig(shared, pooled=pooled)
+        features[name] = FeatureConfig(shared, pooled=pooled, rows_are_bags=pooled)
     return features
 
 
-def placed_like(modules: Modules, embedding: Module) -> Module:
-    """On the modules' device. If all have one 16-bit dtype, so have the activations."""
+def placement_of(modules: Modules) -> tuple[torch.device, torch.dtype | None]:
+    """The modules' device. If all have one 16-bit dtype, the activations must have it too."""
     weights = [weight for module in modules.values() for weight in module.parameters()]
     if not weights:
-        return embedding
+        return torch.get_default_device(), None
     dtype = weights[0].dtype
     is_narrow = dtype.itemsize == 2 and all(weight.dtype == dtype for weight in weights)
-    return embedding.to(weights[0].device, dtype if is_narrow else None)
+    return weights[0].device, dtype if is_narrow else None
 
 
 def _table_like(name: str, module: nn.Module) -> TableConfig:
@@ -56,10 +54,11 @@ def _table_like(name: str, module: nn.Module) -> TableConfig:
             "which sl.Embedding does not have"
         )
     padding = module.padding_idx
-    if isinstance(module, nn.Embedding) and padding is not None and module.weight[padding].any():
-        warnings.warn(
-            f'from_modules: the padding row of "{name}" is not zero, but will read as zeros',
-            stacklevel=4,
+    reads_padding = isinstance(module, nn.Embedding) and padding is not None
+    if reads_padding and not module.weight.is_meta and module.weight[padding].any():
+        raise ValueError(
+            f'from_modules: the padding row of "{name}" is not zero, but sl.Embedding would read '
+            "it as zeros. Zero it first, or set padding_idx to None."
         )
     return TableConfig(
         module.num_embeddings,

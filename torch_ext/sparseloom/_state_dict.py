@@ -5,7 +5,7 @@ size must be known before it is loaded. So with a process group, each of its buc
 """
 
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -13,10 +13,8 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from sparseloom._library import ops
+from sparseloom._tables import Tables
 from sparseloom.optim import Optimizer
-
-if TYPE_CHECKING:
-    from sparseloom._embedding import Embedding
 
 Part = dict[str, Tensor]
 
@@ -25,74 +23,90 @@ _CHUNK_ELEMENTS = 2**22
 _COUNTERS = ("step", "seed")
 
 
-def state_of(embedding: "Embedding") -> dict[str, Any]:
-    state: dict[str, Any] = embedding._engine.state()
-    if embedding.process_group is None:
+def state_of(tables: Tables, name: str) -> dict[str, Any]:
+    """The entries of one table."""
+    state: dict[str, Any] = tables.engine.table_state(name)
+    del state["version"]
+    is_sharded = state.pop(f"{name}.range", None) is not None
+    if tables.group is None or state[f"{name}.weight"].is_meta:
         return state
-    for name, table in embedding.tables.items():
-        is_sharded = state.pop(f"{name}.range", None) is not None
-        keys = _array_keys(state, name)
-        if table.dynamic:
-            for part in embedding._engine.bucket_parts(name):
-                pairs = tuple(
-                    (key.rpartition(".")[2], part[key]) for key in _array_keys(part, name)
-                )
-                state[f"{name}.bucket_{int(part[f'{name}.range'][0])}"] = pairs
-            for key in keys:
-                del state[key]
-        elif is_sharded:
-            state.update({key: _sharded(embedding, name, state[key]) for key in keys})
+    keys = _array_keys(state, name)
+    if tables.configs[name].dynamic:
+        for part in tables.engine.bucket_parts(name):
+            pairs = tuple((key.rpartition(".")[2], part[key]) for key in _array_keys(part, name))
+            state[f"{name}.bucket_{int(part[f'{name}.range'][0])}"] = pairs
+        for key in keys:
+            del state[key]
+    elif is_sharded:
+        state.update({key: _sharded(tables, name, state[key]) for key in keys})
     return state
 
 
-def has_slots(state: dict[str, Any], table: str, optimizer: Optimizer) -> bool:
+def load_state(
+    tables: Tables, state: dict[str, Any], assign: bool = False, missing: list[str] | None = None
+) -> None:
+    """Takes the module's entries out of ``state``, and loads them all or none.
+
+    A missing one keeps its present value, unless it is a slot of a dynamic table that gets new ids.
+    """
+    missing = [] if missing is None else missing
+    for name, table in tables.configs.items():
+        if table.frozen and _has_slots(state, name, tables.optimizer_of(table)):
+            for frozen in (False, True):  # Thawing makes the slots.
+                tables.set_frozen(name, frozen)
+    if tables.variable.is_meta and not _has_all_rows(tables, state):
+        given = [each.device for each in state.values() if isinstance(each, Tensor)]
+        tables.to(next((each for each in given if each.type != "cpu"), torch.device("cpu")))
+    written = [name for name in tables.files if any(k.startswith(f"{name}.") for k in state)]
+    parts = _take_parts(tables, state, missing)
+    with tables.writing(written):
+        tables.engine.load_parts(parts, assign)
+    tables.variable = tables.engine.variable()
+
+
+def _has_slots(state: dict[str, Any], table: str, optimizer: Optimizer) -> bool:
     """A table that was frozen from the start has none."""
     return any(f"{table}.{slot}" in state for slot in optimizer._slot_is_rowwise)
 
 
-def take_parts(
-    embedding: "Embedding", state_dict: dict[str, Any], prefix: str, missing_keys: list[str]
-) -> list[Part]:
-    """Removes the module's entries from ``state_dict``.
+def _has_all_rows(tables: Tables, state: dict[str, Any]) -> bool:
+    """Whether a module on the meta device needs no initial values."""
+    return all(key in state for key, own in tables.engine.state().items() if own.is_meta)
 
-    A missing one keeps its present value, unless it is a slot of a dynamic table that gets new ids.
-    """
-    for name, table in embedding.tables.items():
-        if table.frozen and has_slots(state_dict, prefix + name, embedding._optimizer_of(table)):
-            for frozen in (False, True):  # Thawing makes the slots.
-                embedding.set_frozen(name, frozen)
-    own = embedding._engine.state()
+
+def _take_parts(tables: Tables, state: dict[str, Any], missing: list[str]) -> list[Part]:
+    own = tables.engine.state()
 
     def take(key: str) -> Any:
-        if prefix + key not in state_dict:
-            missing_keys.append(prefix + key)
-        return state_dict.pop(prefix + key, own[key])
+        if key not in state:
+            missing.append(key)
+        return state.pop(key, own[key])
 
     version = take("version")
     parts = [{"version": version}]
-    for name, table in embedding.tables.items():
+    for name, table in tables.configs.items():
         shared = {"version": version, **{f"{name}.{c}": take(f"{name}.{c}") for c in _COUNTERS}}
         range_key = f"{name}.range"
         held = {range_key: own.pop(range_key)} if range_key in own else {}
         keys = _array_keys(own, name)
-        found = _take_buckets(state_dict, prefix, name) if table.dynamic else []
-        if not found and held and held[range_key][0] == held[range_key][1]:
+        found = _take_buckets(state, name) if table.dynamic else []
+        holds_none = held and held[range_key][0] == held[range_key][1]
+        if not found and holds_none:
             for key in keys:
-                state_dict.pop(prefix + key, None)
-            found = [{key: own[key] for key in keys} | held]
+                state.pop(key, None)
+            found = [{key: own[key].new_empty(own[key].shape, device="cpu") for key in keys} | held]
         elif not found:
             arrays = {key: take(key) for key in keys}
             kept = [key for key in keys if held and arrays[key] is own[key]]
             if table.dynamic:
                 found = [arrays | held if kept else arrays]
             else:
-                arrays.update({key: _sharded(embedding, name, own[key]) for key in kept})
+                arrays.update({key: _sharded(tables, name, own[key]) for key in kept})
                 found = _chunks(name, arrays)
         if table.dynamic:
-            optimizer = embedding._optimizer_of(table)
-            for key in _restart_missing_slots(found, own, name, optimizer):
-                if prefix + key not in missing_keys:
-                    missing_keys.append(prefix + key)
+            for key in _restart_missing_slots(found, own, name, tables.optimizer_of(table)):
+                if key not in missing:
+                    missing.append(key)
         parts += [part | shared for part in found]
     return parts
 
@@ -120,23 +134,23 @@ def _array_keys(state: dict[str, Any], name: str) -> list[str]:
     ]
 
 
-def _take_buckets(state_dict: dict[str, Any], prefix: str, name: str) -> list[Part]:
-    pattern = re.compile(re.escape(prefix + name) + r"\.bucket_\d+")
+def _take_buckets(state: dict[str, Any], name: str) -> list[Part]:
+    pattern = re.compile(re.escape(name) + r"\.bucket_\d+")
     return [
-        {f"{name}.{key}": tensor for key, tensor in state_dict.pop(bucket)}
-        for bucket in list(filter(pattern.fullmatch, state_dict))
+        {f"{name}.{key}": tensor for key, tensor in state.pop(bucket)}
+        for bucket in list(filter(pattern.fullmatch, state))
     ]
 
 
-def _sharded(embedding: "Embedding", name: str, rows: Tensor) -> Tensor:
+def _sharded(tables: Tables, name: str, rows: Tensor) -> Tensor:
     """Shares the memory of ``rows``, which are this rank's. It does not communicate."""
     from torch.distributed._shard import sharded_tensor as st
 
-    group, table = embedding.process_group, embedding.tables[name]
+    group, table = tables.group, tables.configs[name]
     assert group is not None
     step = max(_CHUNK_ELEMENTS // table.dim, 1)
     everyones, ours = [], []
-    for rank, (first, end) in enumerate(embedding._rows_by_rank[name]):
+    for rank, (first, end) in enumerate(tables.rows_by_rank[name]):
         placement = f"rank:{dist.get_global_rank(group, rank)}/{rows.device}"
         for start in range(first, end, step):
             sizes = [min(step, end - start), *rows.shape[1:]]
@@ -167,8 +181,25 @@ def _chunks(name: str, arrays: dict[str, Any]) -> list[Part]:
             parts.setdefault((first, first + len(shard.tensor)), {})[key] = shard.tensor
     for (first, end), part in parts.items():
         part.update({key: value[first:end] for key, value in arrays.items() if key not in sharded})
-        part[f"{name}.range"] = torch.tensor([first, end, total])
+        part[f"{name}.range"] = torch.tensor([first, end, total], device="cpu")
     return list(parts.values())
+
+
+class OneRanksPart:
+    """In a state dict's metadata, it keeps ``torch.save`` from passing a part off as the whole."""
+
+    def __init__(self, table: str):
+        self.table = table
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "OneRanksPart":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f'this state dict has only one rank\'s rows of table "{self.table}". Save it with '
+            'torch.distributed.checkpoint, or give the table placement="replicated". If every '
+            "rank writes a file of its own, save dict(state_dict)."
+        )
 
 
 class AnyAttribute:

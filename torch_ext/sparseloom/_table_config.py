@@ -2,8 +2,8 @@
 
 import operator
 import os
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import torch
@@ -43,6 +43,7 @@ class TableConfig:
             recently used is evicted.
         on_host: Keeps the table in host memory when the module moves to a GPU.
         path: Keeps the table and its slots in this memory-mapped file. An existing one is resumed.
+        accept_interrupted: Opens that file even if its last writer stopped in the middle of a step.
         placement: With a process group: "replicated", "rows" to split it, "whole" to keep it on one
             rank, or the number of that rank. With "auto", the planner chooses.
     """
@@ -63,6 +64,7 @@ class TableConfig:
     capacity: int | None = None
     on_host: bool = False
     path: str | os.PathLike[str] | None = None
+    accept_interrupted: bool = False
     placement: str | int = "auto"
 
 
@@ -73,12 +75,28 @@ class FeatureConfig:
     Bags are pooled to ``[batch, dim]``. With a ``max_sequence_length`` they are cut or padded to
     ``[batch, length, dim]``, and with ``pooled=False`` they give a row for each id.
     ``ids_per_batch`` tells the planner of a process group about how many ids one rank looks up.
+    With ``rows_are_bags``, ids of shape ``[batch, length]`` are bags, as for ``nn.EmbeddingBag``.
     """
 
     table: TableConfig
     max_sequence_length: int = 0
     pooled: bool = True
     ids_per_batch: float = 1024
+    rows_are_bags: bool = False
+
+
+def in_memory(features: Mapping[str, FeatureConfig]) -> dict[str, FeatureConfig]:
+    """For a pickle, which holds the rows itself, and so needs no file or function."""
+    tables = {
+        table: replace(
+            table,
+            initializer=table.initializer if isinstance(table.initializer, Initializer) else None,
+            on_host=table.on_host or table.path is not None,
+            path=None,
+        )
+        for table in (feature.table for feature in features.values())
+    }
+    return {name: replace(f, table=tables[f.table]) for name, f in features.items()}
 
 
 def feature_settings(name: str, feature: FeatureConfig, table_index: int) -> dict[str, Any]:
@@ -94,7 +112,9 @@ def feature_settings(name: str, feature: FeatureConfig, table_index: int) -> dic
     }
 
 
-def engine_settings(table: TableConfig, optimizer: Optimizer) -> dict[str, Any]:
+def engine_settings(
+    table: TableConfig, optimizer: Optimizer, device: torch.device
+) -> dict[str, Any]:
     """What the C++ class builds a table from."""
 
     def integer(field: str) -> int | None:
@@ -117,6 +137,7 @@ def engine_settings(table: TableConfig, optimizer: Optimizer) -> dict[str, Any]:
     if table.dynamic and callable(given):
         raise ValueError("TableConfig: the initializer of a dynamic table must be an Initializer")
     start = given if isinstance(given, Initializer) else Initializer()
+    has_rows = isinstance(given, Tensor) and not (given.is_meta and device.type == "meta")
     integers = ("vocabulary_size", "dim", "padding_id", "admit_after", "capacity")
     flags = ("frozen", "hashed", "dynamic", "on_host")
     return {
@@ -129,8 +150,8 @@ def engine_settings(table: TableConfig, optimizer: Optimizer) -> dict[str, Any]:
         "initializer": "constant" if callable(given) else start.kind,
         "mean": float(start.mean),
         "scale": None if start.scale is None else float(start.scale),
-        "pretrained": given if isinstance(given, Tensor) else None,
+        "pretrained": given if has_rows else None,
         "optimizer": optimizer.name,
         **{f"optimizer.{key}": value for key, value in optimizer._arguments.items()},
-        "like": torch.empty(0, dtype=table.dtype),
+        "like": torch.empty(0, dtype=table.dtype, device="cpu"),
     }

@@ -82,7 +82,7 @@ class Optimizer:
 def _next_rates(
     optimizers: Mapping[str, Optimizer], step_count: Callable[[str], int], factor: float
 ) -> list[float]:
-    """Tables that share an optimizer ask it once. ``factor`` is an attached scheduler's."""
+    """Tables that share an optimizer ask it once. ``factor`` is a scheduler's."""
     rates = {each: each._next_rate(factor) for each in dict.fromkeys(optimizers.values())}
     return [
         float(rate(step_count(table))) if callable(rate := rates[optimizer]) else rate
@@ -116,7 +116,7 @@ class AdagradMomentum(Optimizer):
 
 class Adam(Optimizer):
     """Takes ``beta_1``, ``beta_2``, ``epsilon``, ``lazy_adam``, ``sum_inside_sqrt`` and
-    ``bias_correction``. With the last on and the one before off, it is ``torch.optim.SparseAdam``.
+    ``bias_correction``. Without ``sum_inside_sqrt``, it is ``torch.optim.SparseAdam``.
     """
 
     name = "adam"

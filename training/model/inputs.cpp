@@ -36,8 +36,9 @@ Inputs::Inputs(const Node& config, const Schema& schema, const ModelOptions& opt
     }
   }
   if (!lookups.empty()) {
-    embedding_ = Embedding(lookups, optim::SGD{}, options.ranks.group());
-    embedding_->to(options.device);
+    // Ranks enqueue the next batch before they look the current one up.
+    embedding_ = Embedding(lookups, optim::SGD{}, options.ranks.group(),
+                           EmbeddingOptions{.device = options.device, .queue_depth = 2});
   }
 }
 

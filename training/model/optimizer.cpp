@@ -39,13 +39,10 @@ optim::Optimizer read_optimizer(const Node& config) {
   optim::Arguments arguments;
   for (const auto& [key, fallback] : optim::arguments_of(optim::make(type))) {
     keys.push_back(key);
-    if (const Node given = options[key]) {
-      arguments.emplace_back(key, read_like(fallback, given));
-    } else if (key == "bias_correction") {
-      arguments.emplace_back(key, true);
-    } else {
+    if (!options[key]) {
       continue;
     }
+    arguments.emplace_back(key, read_like(fallback, options[key]));
     // One argument at a time, so that a mistake is laid to its own key.
     try {
       optim::make(type, arguments);

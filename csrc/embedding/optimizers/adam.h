@@ -4,8 +4,8 @@
 
 namespace sparseloom::optim {
 
-/// TensorFlow's TPU Adam. With `bias_correction` and without `sum_inside_sqrt`, it is
-/// torch.optim.SparseAdam.
+/// Without `sum_inside_sqrt` this is torch.optim.SparseAdam, and without `bias_correction` it is
+/// TensorFlow's TPU Adam.
 struct Adam {
   static constexpr const char* kName = "adam";
   static constexpr int kSlots = 2;
@@ -16,7 +16,7 @@ struct Adam {
   double epsilon = 1e-7;
   bool lazy_adam = true;  // otherwise every row is updated, the unused ones with a zero gradient
   bool sum_inside_sqrt = true;
-  bool bias_correction = false;
+  bool bias_correction = true;
   Common common;
 
   std::array<Slot, kSlots> slots() const { return {{{"momentum"}, {"velocity"}}}; }

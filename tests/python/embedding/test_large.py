@@ -1,4 +1,4 @@
-"""16-bit, hashed, dynamic and mapped tables, and the int8 export."""
+"""16-bit, hashed and dynamic tables, the int8 export, and what large tables cost in memory."""
 
 import subprocess
 import sys
@@ -147,21 +147,6 @@ def test_a_dynamic_table_trains_like_a_fixed_one(feature, device):
     assert_equals(grown.table("t"), fixed.table("t")[grown.table_ids("t")])
 
 
-def test_a_mapped_file_is_resumed_and_never_overwritten(device, tmp_path):
-    def mapped(dim=3):
-        table = sl.TableConfig(9, dim, name="t", path=tmp_path / "t", dtype=torch.bfloat16)
-        return module_of(table, sl.optim.RowwiseAdagrad(0.1), device)
-
-    emb = mapped()
-    train_step(emb, [1, 2])
-    with pytest.raises(ValueError, match="left as it is"):
-        mapped(dim=4)
-    torch.testing.assert_close(mapped().state_dict(), emb.state_dict(), rtol=0, atol=0)
-    assert [path.name for path in tmp_path.iterdir()] == ["t"]
-    stored = pytest.importorskip("safetensors.torch").load_file(tmp_path / "t")
-    assert torch.equal(stored["weight"], emb.table("t"))
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_int8_export_stays_within_half_a_step(dtype, device):
     weights = torch.randn(500, 33) * torch.logspace(-4, 2, 500)[:, None]
@@ -175,7 +160,7 @@ def test_int8_export_stays_within_half_a_step(dtype, device):
 
 
 PRELUDE = """
-import resource, sys, warnings, torch, sparseloom as sl
+import resource, sys, torch, sparseloom as sl
 
 def kilobytes(field):
     return next(int(s.split()[1]) for s in open("/proc/self/status") if s.startswith(field))
@@ -230,7 +215,6 @@ for first in range(0, 1_000_000, 4096):
         assert ratio < 1.1, ratio
 """,
     "forgetting to apply stays bounded": """
-warnings.simplefilter("ignore")
 emb = make(1000)
 for _ in range(600):
     backward(emb, 1000)

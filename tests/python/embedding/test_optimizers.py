@@ -26,7 +26,8 @@ def test_reference_vectors(case, dtype, device):
     def widened(values):
         return torch.tensor(values, dtype=torch.float64, device=device).repeat(1, 7)
 
-    optimizer = getattr(sl.optim, case["optimizer"])(**case["arguments"])
+    as_tensorflow = {"bias_correction": False} if case["optimizer"] == "Adam" else {}
+    optimizer = getattr(sl.optim, case["optimizer"])(**case["arguments"], **as_tensorflow)
     emb = one_table(
         widened(case["table"]), optimizer, device, dtype=dtype, combiner=case["combiner"]
     )
@@ -162,7 +163,7 @@ def test_each_row_is_updated_once_with_all_its_entries(rows, count, form, thread
             lambda p: torch.optim.Adagrad(p, 0.1, initial_accumulator_value=0.1, eps=0),
         ),
         (
-            sl.optim.Adam(0.1, epsilon=1e-8, bias_correction=True, sum_inside_sqrt=False),
+            sl.optim.Adam(0.1, epsilon=1e-8, sum_inside_sqrt=False),
             lambda p: torch.optim.SparseAdam(p, 0.1),
         ),
     ],

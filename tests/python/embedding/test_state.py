@@ -176,9 +176,8 @@ def test_converting_in_the_middle_of_a_step_is_refused():
 @pytest.mark.parametrize("form", [random_bags, random_ids])
 def test_pipelining_gives_the_same_bits(kind, form, device):
     table = sl.TableConfig(40, 5, name="t", **KINDS[kind])
-    direct = sl.Embedding({key: sl.FeatureConfig(table) for key in "ab"}, sl.optim.Adam()).to(
-        device
-    )
+    features = {key: sl.FeatureConfig(table) for key in "ab"}
+    direct = sl.Embedding(features, sl.optim.Adam(), queue_depth=2).to(device)
     pipelined = copy.deepcopy(direct)
     batches = [{key: form(40, 60) for key in "ab"} for _ in range(9)]
     pipelined.enqueue(batches[0])

@@ -1,9 +1,6 @@
 """Training loops must give with sl.Embedding what they give with nn.EmbeddingBag."""
 
 import copy
-import gc
-import warnings
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,10 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import sparseloom as sl
 from embedding_support import (
-    TABLE,
     assert_equals,
     bags_of_one,
-    module_of,
     one_table,
     random_bags,
     random_ids,
@@ -52,7 +47,6 @@ def make_pair(device, optimizer=torch.optim.Adagrad, **options):
         options |= {"initial_accumulator_value": 0.1, "eps": 0}
     ours = Model(sl.Embedding.from_modules(plain, fused), copy.deepcopy(dense))
     pairs = [(m, optimizer(m.parameters(), lr=0.1, **options)) for m in (ours, Model(plain, dense))]
-    ours.emb.attach(pairs[0][1])
     return pairs
 
 
@@ -64,10 +58,8 @@ def compare(loop, device, pairs=None):
     ]
     (ours, _), (theirs, _) = pairs
     start = ours.emb.table("a").clone()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Embedding")
-        for model, optimizer in pairs:
-            loop(model, optimizer, batches)
+    for model, optimizer in pairs:
+        loop(model, optimizer, batches)
     assert not torch.equal(ours.emb.table("a"), start)
     for key in "ab":
         assert_equals(ours.emb.table(key), theirs.emb[key].weight.detach())
@@ -147,6 +139,58 @@ def clipping(model, batch, other):
 
 
 @each_step
+def clipping_by_torch(model, batch, other):
+    for inputs in (batch, other):
+        model(inputs).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+
+@each_step
+def clamping_by_torch(model, batch, other):
+    for inputs in (batch, other):
+        model(inputs).backward()
+        nn.utils.clip_grad_value_(model.parameters(), 0.01)
+
+
+@each_step
+def converting_before_the_step(model, batch, other):
+    model(batch).backward()
+    model.double()
+    model(other).backward()
+    model.float()
+
+
+def applying(first):
+    def loop(model, optimizer, batches):
+        apply = getattr(model.emb, "apply_gradients", lambda: None)
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.5)
+        for batch in batches:
+            optimizer.zero_grad()
+            model(batch).backward()
+            for call in (apply, optimizer.step) if first else (optimizer.step, apply):
+                call()
+            schedule.step()
+
+    return loop
+
+
+applying_before_the_step, applying_after_the_step = applying(True), applying(False)
+
+
+def maximizing(model, optimizer, batches):
+    optimizer.param_groups[0]["maximize"] = True
+    one_pass(model, optimizer, batches)
+
+
+def a_compiled_step(model, optimizer, batches):
+    step = torch.compile(optimizer.step, backend="eager")
+    for batch in batches:
+        optimizer.zero_grad()
+        model(batch).backward()
+        step()
+
+
+@each_step
 def offloading(model, batch, other):
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
         model(batch).backward()
@@ -172,11 +216,10 @@ def scheduler(model, optimizer, batches):
 
 
 def resuming_after_a_cut_in_the_rate(model, optimizer, batches):
+    one_pass(model, optimizer, batches)
     optimizer.param_groups[0]["lr"] /= 4
     resumed = type(optimizer)(model.parameters())
     resumed.load_state_dict(optimizer.state_dict())
-    if isinstance(model.emb, sl.Embedding):
-        model.emb.attach(resumed)
     one_pass(model, resumed, batches)
 
 
@@ -184,7 +227,8 @@ LOOPS = (
     "one_pass several_forwards micro_batches unused_feature retain_graph "
     "a_backward_for_each_feature zero_grad_between_passes gradient_of_other_inputs clipping "
     "gradient_of_all_parameters offloading checkpointing closure scheduler "
-    "resuming_after_a_cut_in_the_rate"
+    "resuming_after_a_cut_in_the_rate clipping_by_torch clamping_by_torch maximizing "
+    "converting_before_the_step applying_before_the_step applying_after_the_step a_compiled_step"
 )
 
 
@@ -207,7 +251,7 @@ def test_grad_scaler_with_a_skipped_step(fused, clips, overflows_in, device):
                 scaler.scale(spoiled.sum() * torch.inf).backward()
             if clips:
                 scaler.unscale_(optimizer)
-                sl.clip_grad_norm_(model, 0.1)
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             scaler.step(optimizer)
             scaler.update()
         assert scaler.get_scale() == 500
@@ -233,68 +277,6 @@ def test_two_modules_in_two_threads(device):
         assert_equals(ours.emb.table("b"), theirs.emb["b"].weight.detach())
 
 
-def test_two_modules_on_one_optimizer(device):
-    modules = nn.ModuleList(one_table([[1]], sl.optim.SGD(rate), device) for rate in (1, 2))
-    optimizer = torch.optim.SGD(modules.parameters(), 0.1)
-    for emb in modules:
-        emb.attach(optimizer)
-    first, second = (emb({"x": torch.tensor(0)})["x"] for emb in modules)
-    (3 * first * second).backward()
-    optimizer.step()
-    assert_equals(torch.cat([emb.table("t") for emb in modules]), [[-2], [-5]])
-
-
-def test_a_copy_leaves_the_schedule_behind(device):
-    emb = one_table([[0]], sl.optim.SGD(1), device)
-    optimizer = torch.optim.SGD(emb.parameters(), 0.1)
-    emb.attach(optimizer)
-    optimizer.param_groups[0]["lr"] = 0
-    optimizer.step()
-    twin = copy.deepcopy(emb)
-    train_step(twin, [0])
-    assert_equals(twin.table("t"), [[-1]])
-
-
-def test_attach_adopts_the_variable_and_can_be_undone(device):
-    emb = one_table([[0]], sl.optim.SGD(1), device)
-    optimizer = torch.optim.SGD(nn.Linear(1, 1).named_parameters(), 0.1)
-    emb.attach(optimizer)
-    attachment = emb.attach(optimizer)
-    for finish in (optimizer.zero_grad, optimizer.step, attachment.remove):
-        emb({"x": torch.tensor(0)})["x"].backward()
-        finish()
-        optimizer.step()
-    assert_equals(emb.table("t"), [[-1]])
-
-
-def test_an_attached_module_is_freed_with_its_optimizer(device):
-    emb = one_table([[0]], sl.optim.SGD(1), device)
-    optimizer = torch.optim.SGD(emb.parameters(), 0.1)
-    emb.attach(optimizer)
-    emb({"x": torch.tensor(0)})["x"].backward()
-    optimizer.step()
-    gc.collect()  # Torch's first optimizer is left in a cycle of frames.
-    module = weakref.ref(emb)
-    del emb, optimizer
-    assert module() is None
-
-
-@pytest.mark.parametrize("keeps_the_first", [False, True])
-def test_a_new_attachment_leaves_the_schedule_behind(keeps_the_first, device):
-    emb = one_table([[0]], sl.optim.SGD(1), device)
-    first = torch.optim.SGD(emb.parameters(), 0.1)
-    emb.attach(first)
-    first.param_groups[0]["lr"] = 0
-    first.step()
-    if not keeps_the_first:
-        del first
-    second = torch.optim.SGD(emb.parameters(), 0.1)
-    emb.attach(second, follow_scheduler=False)
-    emb({"x": torch.tensor(0)})["x"].backward()
-    second.step()
-    assert_equals(emb.table("t"), [[-1]])
-
-
 def test_one_norm_over_dense_gradients_and_merged_rows(device):
     emb, dense = one_table([[0]], sl.optim.SGD(1), device), nn.Linear(1, 1, False, device)
     upstream = torch.tensor([[1], [2]], device=device)
@@ -308,9 +290,11 @@ def test_one_norm_over_dense_gradients_and_merged_rows(device):
 
 def test_a_penalty_on_all_parameters_is_harmless(device):
     emb = one_table([[0]], sl.optim.SGD(1), device)
-    (emb({"x": torch.tensor(0)})["x"] + sum(p.exp() for p in emb.parameters())).backward()
-    emb.apply_gradients()
-    assert_equals(emb.table("t"), [[-1]])
+    for _ in range(2):
+        (emb({"x": torch.tensor(0)})["x"] + sum(p.exp() for p in emb.parameters())).backward()
+        emb.apply_gradients()
+        emb.variable.register_hook(lambda gradient: None)
+    assert_equals(emb.table("t"), [[-2]])
 
 
 @pytest.mark.parametrize("max_norm", [2, 0.25])
@@ -324,34 +308,26 @@ def test_an_optimizer_that_overwrites_gradients_is_harmless(max_norm, device):
     assert_equals(emb.table("t"), [[-min(max_norm, 1)]], atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize("zeroes", [False, True])
-def test_forgetting_to_apply_warns(zeroes, device):
-    emb = one_table(device=device)
-    with pytest.warns(UserWarning, match="apply_gradients"):
-        for _ in range(100):
-            if zeroes:
-                nn.Sequential(emb).zero_grad()
-            emb({"x": torch.tensor([1])})["x"].sum().backward()
-    assert_equals(emb.table("t"), TABLE)
-
-
-@pytest.mark.filterwarnings("ignore:Embedding has collected")
-def test_forgetting_to_apply_cannot_gather_ids_without_end(device):
-    emb = module_of(sl.TableConfig(0, 1, name="t", dynamic=True), device=device)
-    with pytest.raises(RuntimeError, match=r'table "t" holds .* from 1000 lookups'):
-        for ids in torch.arange(1001 * 70).split(70):
-            emb({"x": ids})["x"].sum().backward()
-    emb.apply_gradients()
-    assert len(emb.table_ids("t")) == 1000 * 70
-
-
-def test_from_modules_keeps_a_narrow_dtype_and_warns_of_a_padding_row(device):
+def test_from_modules_keeps_a_narrow_dtype(device):
     weights = torch.ones(3, 2, dtype=torch.bfloat16, device=device)
-    module = nn.Embedding.from_pretrained(weights, padding_idx=0)
-    with pytest.warns(UserWarning, match='padding row of "x" is not zero'):
-        emb = sl.Embedding.from_modules({"x": module})
+    module = nn.Embedding.from_pretrained(weights)
     ids = torch.tensor([1, 2], device=device)
-    torch.testing.assert_close(emb({"x": ids})["x"], module(ids))
+    torch.testing.assert_close(
+        sl.Embedding.from_modules({"x": module})({"x": ids})["x"], module(ids)
+    )
+
+
+def test_from_modules_refuses_a_padding_row_that_is_not_zero():
+    module = nn.Embedding.from_pretrained(torch.ones(3, 2), padding_idx=0)
+    with pytest.raises(ValueError, match='padding row of "x" is not zero'):
+        sl.Embedding.from_modules({"x": module})
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_from_modules_pools_the_rows_of_a_matrix_of_ids(mode, device):
+    bag = nn.EmbeddingBag(9, 3, mode=mode, padding_idx=2, device=device)
+    ids = torch.randint(9, (20, 4), device=device)
+    assert_equals(sl.Embedding.from_modules({"x": bag})({"x": ids})["x"], bag(ids))
 
 
 def test_from_modules(device):

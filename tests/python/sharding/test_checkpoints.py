@@ -19,7 +19,7 @@ from sharding_support import (
 )
 from sparseloom import _state_dict
 
-ADAM = sl.optim.Adam(0.1, bias_correction=True)
+ADAM = sl.optim.Adam(0.1)
 ROWWISE = sl.optim.RowwiseAdagrad(0.1)
 
 
@@ -170,6 +170,7 @@ def test_each_rank_maps_a_file_of_its_own(group, placement, tmp_path):
 
     second = build(features, ADAM, group, seed=7)
     state = {key: value for key, value in first.state_dict().items() if "movies" not in key}
+    del first
     second.load_state_dict(state, strict=False)
     assert_continues(second)
 

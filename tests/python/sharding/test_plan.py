@@ -74,7 +74,7 @@ def test_a_replica_sends_only_gradients(group):
     emb({"x": torch.arange(20).repeat(3)})["x"].sum().backward()
     emb.apply_gradients()
     others = group.size() - 1
-    assert emb.bytes_sent == (0, 0, 20 * others * (8 + 8 * 4), before + 2 * others * 8 * (1 + 4))
+    assert emb.bytes_sent == (0, 0, 20 * others * (8 + 8 * 4), before + 2 * others * 8 * (1 + 5))
 
 
 @pytest.mark.parametrize("tables", [1, 9])

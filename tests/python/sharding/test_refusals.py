@@ -1,6 +1,6 @@
 """What goes wrong on one rank is raised on all, and leaves the module usable."""
 
-import copy
+import pickle
 
 import pytest
 import torch
@@ -97,8 +97,8 @@ def test_a_sharded_table_is_not_handed_out_whole(group, placement):
     for method, name in (emb.table, "movies"), (emb.export_int8, "words"), (emb.table_ids, "users"):
         with pytest.raises(RuntimeError, match=f'"{name}" is sharded.*local_shard'):
             method(name)
-    with pytest.raises(TypeError, match="cannot be copied or pickled"):
-        copy.deepcopy(emb)
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(emb)
     assert "on this rank" in repr(emb)
 
 

@@ -1,0 +1,180 @@
+"""Shows the engine's tensors to whatever walks a model's buffers or loads them by their paths."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparseloom._rows_proxy import RowsProxy
+from sparseloom._state_dict import state_of
+from sparseloom._tables import Tables
+
+
+class StateModule(nn.Module):
+    """A module whose stored tensors belong to the engine.
+
+    Each has an entry in ``_buffers``, where loaders look for it and put their own. But for a
+    table's weights the entry is None, so that nothing averages, casts or broadcasts an optimizer's
+    state.
+    """
+
+    _tables: Tables
+    _shown: dict[str, Tensor | None]
+
+    def _stored(self) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def _show(self, entries: dict[str, Tensor | None]) -> None:
+        self._shown = entries
+        self._buffers.update(entries)
+
+    def _replaced(self) -> dict[str, Tensor]:
+        """What a loader has put in. One that offloads a module leaves meta tensors there."""
+        return {
+            key: tensor
+            for key, shown in self._shown.items()
+            if (tensor := self._buffers.get(key)) is not shown
+            and tensor is not None
+            and not tensor.is_meta
+        }
+
+    def __getattr__(self, name: str) -> Any:
+        found = super().__getattr__(name)
+        return self._stored()[name] if found is None and name in self._shown else found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__.get("_shown", ()):
+            if not isinstance(value, Tensor):
+                raise TypeError(f"Embedding: {name} must be a tensor, but is {value!r}")
+            self._buffers[name] = value
+            return
+        if name == "_is_hf_initialized":
+            # For what its checkpoint lacks, Transformers leaves uninitialised memory.
+            for key, tensor in self._replaced().items():
+                if not hasattr(tensor, name) and tensor._version == 0 and self._is_on_meta():
+                    self._buffers[key] = self._shown[key]
+        super().__setattr__(name, value)
+
+    def _is_on_meta(self) -> bool:
+        return self._tables.variable.is_meta
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Loaders ask each module for its own, and must hear of all that it stores."""
+        yield from super().named_buffers(prefix, recurse, remove_duplicate)
+        if not recurse:
+            for key, tensor in self._stored().items():
+                if self._buffers.get(key) is None:
+                    yield f"{prefix}.{key}" if prefix else key, tensor
+
+
+class TableModule(StateModule):
+    """One table of an ``Embedding``, which moves and loads all of its tables together."""
+
+    def __init__(self, tables: Tables, name: str):
+        super().__init__()
+        self._tables, self._name = tables, name
+        self._shown, self._address = {}, 0
+
+    @property
+    def is_on_host(self) -> bool:
+        config = self._tables.configs[self._name]
+        return config.on_host or config.path is not None
+
+    @property
+    def trains_alone(self) -> bool:
+        tables = self._tables
+        trains = self.training and tables.variable.requires_grad
+        return trains and tables.group is None and not tables.configs[self._name].frozen
+
+    def _is_whole(self) -> bool:
+        tables = self._tables
+        return not (tables.configs[self._name].dynamic or tables.engine.is_sharded(self._name))
+
+    def _stored(self) -> dict[str, Tensor]:
+        state = self._tables.engine.table_state(self._name)
+        prefix = f"{self._name}."
+        stored = {
+            key.removeprefix(prefix): tensor
+            for key, tensor in state.items()
+            if key not in ("version", f"{prefix}range")
+        }
+        if self._is_on_meta() and not self._is_whole():
+            stored |= {key: _OfAnyLength.like(t) for key, t in stored.items() if t.dim() > 0}
+        return stored
+
+    def refresh(self) -> None:
+        """Follows the engine, and forgets what a loader has put in."""
+        stored = self._stored()
+        weight, shown = stored["weight"], self._shown.get("weight")
+        self._address = 0
+        if not self._is_whole() and not weight.is_meta:
+            weight = RowsProxy.of(self._tables, self._name)
+        elif not weight.is_meta:
+            self._address = weight.data_ptr()
+            if type(shown) is Tensor and shown.data_ptr() == self._address:
+                weight = shown
+        self._show(dict.fromkeys(stored) | {"weight": weight})
+
+    def _replaced(self) -> dict[str, Tensor]:
+        replaced = super()._replaced()
+        weight = self._shown.get("weight")
+        if self._address and weight is not None and weight.data_ptr() != self._address:
+            replaced.setdefault("weight", weight)  # By assigning to `weight.data`.
+        return replaced
+
+    def _apply(self, fn: Any, recurse: bool = True) -> "TableModule":
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for key, value in state_of(self._tables, self._name).items():
+            destination[prefix + key.removeprefix(f"{self._name}.")] = value
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+        if any(key.startswith(prefix) for key in state_dict):
+            raise RuntimeError(
+                f'load table "{self._name}" through its Embedding, with strict=False'
+            )
+
+    def extra_repr(self) -> str:
+        tables, config = self._tables, self._tables.configs[self._name]
+        rows = len(tables.engine.local_shard(self._name))
+        where = " on this rank" if tables.engine.is_sharded(self._name) else ""
+        return f"{rows} x {config.dim}{where}, {tables.optimizer_of(config).name}"
+
+
+class BufferWatch:
+    """Tells whether anything may have been replaced, quickly enough for every lookup."""
+
+    def __init__(self, modules: Sequence[StateModule]):
+        self._entries = [module._buffers.values() for module in modules]
+        self._held = list(chain(*self._entries))  # So that no other tensor takes one's id.
+        self._tensors = [each for each in self._held if type(each) is Tensor]
+        self._seen = self._look()
+
+    def _look(self) -> list[int]:
+        return [*map(id, chain(*self._entries)), *map(Tensor.data_ptr, self._tensors)]
+
+    def sees_a_change(self) -> bool:
+        return self._look() != self._seen
+
+
+class _OfAnyLength(Tensor):
+    """A meta tensor whose rows a checkpoint decides. The engine checks the shape as it loads."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    class _Shape:
+        def __eq__(self, other: object) -> bool:
+            return True
+
+    @staticmethod
+    def like(tensor: Tensor) -> Tensor:
+        return tensor.to("meta").as_subclass(_OfAnyLength)
+
+    @property
+    def shape(self) -> Any:  # type: ignore[override]
+        return self._Shape()

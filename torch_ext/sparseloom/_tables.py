@@ -1,0 +1,195 @@
+"""The C++ engine of one ``Embedding``, with the settings and files that it was made from."""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from sparseloom import optim
+from sparseloom._library import ops
+from sparseloom._mapped import Share, mapped_tables, writing
+from sparseloom._schedule import Group, rate_factor
+from sparseloom._table_config import (
+    FeatureConfig,
+    TableConfig,
+    engine_settings,
+    feature_settings,
+)
+
+NEEDS_GROUP = (
+    "Embedding: {} does not reach the tables, so each rank would train its own. "
+    "Pass process_group=torch.distributed.group.WORLD to sl.Embedding."
+)
+
+
+class Tables:
+    """What a module shares with its submodules and its variable. It keeps none of them alive,
+    so that the tables' memory is freed as soon as the module goes."""
+
+    def __init__(
+        self,
+        features: Mapping[str, FeatureConfig],
+        optimizer: optim.Optimizer,
+        group: ProcessGroup | None,
+        device: torch.device,
+        queue_depth: int,
+    ):
+        # Copies, so that they can follow the module's state and let go of pretrained weights.
+        copies = {feature.table: replace(feature.table) for feature in features.values()}
+        self.features = {name: replace(f, table=copies[f.table]) for name, f in features.items()}
+        self.optimizer = optimizer
+        self.group = group
+        self.queue_depth = queue_depth
+        self.activation_dtype: torch.dtype | None = None
+        self._forget_training_loop()
+        self._start_engine(list(copies.values()), device)
+
+    def _forget_training_loop(self) -> None:
+        self.follow_loaders: Callable[[], Callable[[], None] | None] = lambda: None  # the module's
+        self.follows_scheduler = True
+        self.expects_updates = False
+        self.was_looked_up = False  # since the last update
+        self.attached: weakref.ref[torch.optim.Optimizer] | None = None
+        self.stepped_by: weakref.ref[torch.optim.Optimizer] | None = None  # since the last update
+
+    def _start_engine(self, tables: list[TableConfig], device: torch.device) -> None:
+        group = self.group
+        if group is not None and any(callable(table.initializer) for table in tables):
+            raise ValueError(
+                "Embedding: with a process group, an initializer must be an Initializer or a "
+                "tensor, since a function would need the whole table on one rank"
+            )
+        settings = [engine_settings(table, self.optimizer_of(table), device) for table in tables]
+        features = [feature_settings(n, f, tables.index(f.table)) for n, f in self.features.items()]
+        for table, setting in zip(tables, settings, strict=True):
+            # Thawed at first, so that a file's slots are initialised whatever comes.
+            setting["frozen"] &= table.path is None
+        planned = (
+            ops._planned_rows(settings, features, group.size()) if group else [[]] * len(tables)
+        )
+        wanted = [
+            (table, self.optimizer_of(table), Share.of(group, rows) if group else None)
+            for table, rows in zip(tables, planned, strict=True)
+            if table.path is not None
+        ]
+        with mapped_tables(wanted) as files:
+            for table, file in files.items():
+                memory = {"memory": file.tensors, "memory_is_initialized": not file.is_new}
+                settings[tables.index(table)].update(memory)
+            self.engine = torch.classes.sparseloom.Embedding(
+                settings, features, group.boxed() if group else None, device, self.queue_depth
+            )
+            self.variable: Tensor = self.engine.variable()
+            self.configs = dict(zip(self.engine.table_names(), tables, strict=True))
+            self.rows_by_rank = dict(zip(self.configs, planned, strict=True))
+            self.files = {name: files[t] for name, t in self.configs.items() if t in files}
+            for name, table in self.configs.items():
+                self.engine.set_frozen(name, bool(table.frozen))
+                if isinstance(table.initializer, Tensor):
+                    table.initializer = None
+            self._fill(n for n in self.configs if n not in self.files or self.files[n].is_new)
+
+    def _fill(self, names: Iterable[str]) -> None:
+        """Runs the initializers that are functions."""
+        for name in names:
+            function = self.configs[name].initializer
+            if callable(function) and not (weights := self.engine.table(name)).is_meta:
+                _fill(weights, function)
+
+    def optimizer_of(self, table: TableConfig) -> optim.Optimizer:
+        return self.optimizer if table.optimizer is None else table.optimizer
+
+    def set_frozen(self, name: str, frozen: bool) -> None:
+        self.engine.set_frozen(name, frozen)
+        self.configs[name].frozen = frozen
+
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        was_meta = self.variable.is_meta
+        self.engine.to(torch.empty(0, dtype=dtype, device=device), dtype is not None)
+        self.variable = self.engine.variable()
+        if dtype is not None:
+            self.activation_dtype = dtype
+            for table in self.configs.values():
+                table.dtype = dtype
+        if was_meta:
+            self._fill(name for name in self.configs if name not in self.files)
+
+    def share_memory(self) -> None:
+        for name, table in self.configs.items():
+            if table.path is None and not table.dynamic:
+                for tensor in self.engine.table_state(name).values():
+                    tensor.share_memory_()
+
+    def restart(self) -> None:
+        for file in self.files.values():
+            if file.is_claimed:
+                raise RuntimeError(
+                    f"Embedding.reset_parameters would erase what was trained in {file.path}. "
+                    "To start again, delete that file and make a new module."
+                )
+        self.engine.reset_parameters()
+        self._fill(name for name in self.configs if name not in self.files)
+
+    def writing(self, names: Iterable[str]) -> AbstractContextManager[None]:
+        """Around a change to these tables, so that their files show if it was cut short."""
+        return writing([self.files[name] for name in names]) if self.files else nullcontext()
+
+    def expect_updates(self) -> None:
+        self.engine.expect_updates()
+        self.expects_updates = True
+
+    def group_in(self, optimizer: torch.optim.Optimizer) -> Group | None:
+        """The parameter group that holds the variable."""
+        groups = optimizer.param_groups
+        return next((g for g in groups if any(p is self.variable for p in g["params"])), None)
+
+    def apply_gradients(self) -> None:
+        if follow_loaders := self.follow_loaders():
+            follow_loaders()
+        optimizers = {name: self.optimizer_of(table) for name, table in self.configs.items()}
+        rates = optim._next_rates(optimizers, self._step_count, self._rate_factor())
+        self.expects_updates, self.was_looked_up, self.stepped_by = True, False, None
+        with self.writing(name for name in self.files if not self.configs[name].frozen):
+            self.engine.apply_gradients(rates)
+
+    def _step_count(self, name: str) -> int:
+        """Apart, since finding an engine's method is slow and only schedules need this one."""
+        return self.engine.step_count(name)
+
+    def _rate_factor(self) -> float:
+        reference = self.stepped_by or self.attached
+        optimizer = reference() if reference and self.follows_scheduler else None
+        if optimizer is None or (group := self.group_in(optimizer)) is None:
+            return 1.0
+        return rate_factor(optimizer, group)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Tables":
+        """The copy holds its tables in memory, and shares the process group."""
+        other = copy.copy(self)
+        other.engine = self.engine.clone()
+        other.variable = other.engine.variable()
+        other.features, other.optimizer = copy.deepcopy((self.features, self.optimizer), memo)
+        other.configs = copy.deepcopy(self.configs, memo)
+        other.files = {}
+        for name in self.files:
+            other.configs[name].path, other.configs[name].on_host = None, True
+        other._forget_training_loop()
+        return other
+
+    def __del__(self) -> None:
+        # The engine must not be the last to hold the group: torch 2.11 would wait for the group's
+        # threads without releasing the GIL, which they may need.
+        self.__dict__.pop("engine", None)
+
+
+def _fill(weights: Tensor, initializer: Callable[[Tensor], object]) -> None:
+    with torch.no_grad():
+        result = initializer(weights)
+        if isinstance(result, Tensor) and result is not weights:
+            weights.copy_(result)
