@@ -254,7 +254,10 @@ TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
              self->module->set_learning_rates(rates);
              self->module->apply_gradients();
            })
-      .def("refuse_batch", method(&EmbeddingImpl::refuse_batch))
+      .def("refuse_batch",
+           [](const Self& self, bool training, const std::string& reason) {
+             in_mode(self, training)->refuse_batch(reason);
+           })
       .def("zero_grad", method(&EmbeddingImpl::zero_grad))
       .def("gradient_norm", method(&EmbeddingImpl::gradient_norm))
       .def("clamp_gradients", method(&EmbeddingImpl::clamp_gradients))

@@ -68,7 +68,7 @@ NamedTensors EmbeddingImpl::dequeue() {
 void EmbeddingImpl::clear_queue() { engine_->clear_queue(); }
 
 void EmbeddingImpl::refuse_batch(const std::string& reason) {
-  if (engine_->shards) {
+  if (engine_->looks_up_together(is_training())) {
     engine_->shards->refuse(reason);
   }
 }

@@ -48,7 +48,8 @@ struct EmbeddingOptions {
 /// The tables are neither parameters nor buffers. Backward collects the activations' gradients, and
 /// `apply_gradients` updates the rows that they came from. The only parameter is a one-element
 /// variable, whose gradient stands for the collected ones: scaling or clearing it scales or drops
-/// them. Any number of threads may look up while one trains; each lookup sees whole steps.
+/// them. Any number of threads may look up while one trains; each lookup sees whole steps,
+/// on a GPU if they share a stream.
 ///
 /// With a process group, the tables are spread over its ranks, and each rank passes its own part of
 /// the batch, which may be empty or have no features at all.
@@ -56,7 +57,7 @@ struct EmbeddingOptions {
 ///   `refuse_batch`, `gradient_norm` (and so `clip_grad_norm_`), `clamp_gradients` and
 ///   `apply_gradients` are collective: every rank makes these calls in the same order, also
 ///   relative to other collectives of the group, and so from one thread. Nothing else communicates,
-///   not even backward.
+///   not even backward. Nor does a lookup that records nothing, if every table is replicated.
 /// - Gradients are averaged over the ranks, as in DistributedDataParallel: the tables descend the
 ///   mean of the ranks' losses. The variable's gradient may be averaged with the dense ones, or be
 ///   left alone.

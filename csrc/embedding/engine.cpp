@@ -151,12 +151,13 @@ const Table& EmbeddingEngine::whole_table(const std::string& name) {
 
 NamedTensors EmbeddingEngine::forward(const Features& inputs, bool is_training) {
   const RowsNeeded needed = records(is_training) ? RowsNeeded::InBackward : RowsNeeded::AtOnce;
-  return activations_of(request(inputs, needed), is_training);
+  return activations_of(request(inputs, needed, is_training), is_training);
 }
 
 PendingLookup EmbeddingEngine::prefetch(const Features& inputs, bool is_training) const {
   const bool trains = records(is_training);
-  Request waiting = request(inputs, trains ? RowsNeeded::Background : RowsNeeded::Later);
+  Request waiting =
+      request(inputs, trains ? RowsNeeded::Background : RowsNeeded::Later, is_training);
   if (trains) {
     waiting.batch.background = std::make_shared<BackgroundWork>(tables, waiting.batch.lookups);
   }
@@ -212,10 +213,16 @@ bool EmbeddingEngine::records(bool is_training) const {
   return is_training && needs_gradient(variable_);
 }
 
-Request EmbeddingEngine::request(const Features& inputs, RowsNeeded needed) const {
+bool EmbeddingEngine::looks_up_together(bool is_training) const {
+  const auto is_sharded = [](const Table& table) { return table.shard().has_value(); };
+  return shards && (records(is_training) || std::ranges::any_of(tables, is_sharded));
+}
+
+Request EmbeddingEngine::request(const Features& inputs, RowsNeeded needed,
+                                 bool is_training) const {
   TORCH_CHECK(!variable_.is_meta(), "Embedding is on the meta device, where it has no rows; call ",
               "to_empty(device=...), or load a state dict");
-  if (!shards) {
+  if (!looks_up_together(is_training)) {
     return {prepare(inputs, needed)};
   }
   return shards->request(variable_.device(), tables, [&] { return prepare(inputs, needed); });

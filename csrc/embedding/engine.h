@@ -39,6 +39,9 @@ class EmbeddingEngine : public std::enable_shared_from_this<EmbeddingEngine> {
   /// Gives new seeds and initial values to the tables that are not mapped.
   void restart();
 
+  /// Without shards or gradients, no rank needs the others, so one may evaluate alone.
+  bool looks_up_together(bool is_training) const;
+
   const at::Tensor& variable() const { return variable_; }
   void set_variable(const at::Tensor& variable);
   /// To or from the meta device, this replaces the variable. `will_load` is as for `Table::to`.
@@ -54,7 +57,7 @@ class EmbeddingEngine : public std::enable_shared_from_this<EmbeddingEngine> {
 
  private:
   bool records(bool is_training) const;
-  Request request(const Features& inputs, RowsNeeded needed) const;
+  Request request(const Features& inputs, RowsNeeded needed, bool is_training) const;
   Batch prepare(const Features& inputs, RowsNeeded needed) const;
   NamedTensors activations_of(Request request, bool is_training);
   /// Ties the activations of the tables that train to the variable.

@@ -164,7 +164,7 @@ void Table::add_slots() {
 }
 
 void Table::forget_steps() {
-  step_.zero_();
+  step_ = at::zeros_like(step_);  // A state that was handed out keeps its count.
   if (map_) {
     map_.emplace(config_.dynamic->admit_after, capacity());
     ++map_version_;

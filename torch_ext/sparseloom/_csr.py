@@ -206,7 +206,7 @@ class CSR:
         if len(args) != 2 or kwargs:
             return NotImplemented
         left, right = args
-        if name in ("mul", "mul_", "imul", "__rmul__"):
+        if name in ("mul", "imul", "__rmul__"):
             return left.__mul__(right) if isinstance(left, CSR) else right.__rmul__(left)
         if name in ("matmul", "imatmul") and isinstance(left, CSR):
             return left.__matmul__(right)

@@ -1,17 +1,38 @@
-"""How an ``Embedding`` lives inside ``DistributedDataParallel``."""
+"""How an ``Embedding`` lives inside ``DistributedDataParallel`` and FSDP."""
 
 import functools
-from collections.abc import Iterator
+import weakref
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from sparseloom._table_module import TableModule
-from sparseloom._tables import NEEDS_GROUP
+from sparseloom._tables import NEEDS_GROUP, Tables
+
+_tables_by_wrapper: weakref.WeakKeyDictionary[nn.Module, list[TableModule]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def check_wrappers(tables: Tables, is_under_fsdp: bool, variable: Tensor | None) -> None:
+    """Before a lookup that trains. ``variable`` is the one that the module now shows."""
+    if is_under_fsdp and (variable is not tables.variable or tables.group is None):
+        raise RuntimeError(
+            "Embedding: FSDP does not reach the tables, which shard themselves. Pass "
+            "process_group=torch.distributed.group.WORLD to sl.Embedding, and "
+            "ignored_params={embedding.variable} to fully_shard."
+        )
+    if tables.group is None and (wrapper := DistributedDataParallel._active_ddp_module):
+        _refuse_several_ranks(wrapper)
+
+
+def _refuse_several_ranks(wrapper: DistributedDataParallel) -> None:
+    if wrapper.process_group.size() > 1:
+        raise RuntimeError(NEEDS_GROUP.format("DistributedDataParallel"))
 
 
 @functools.cache
@@ -21,28 +42,27 @@ def watch_wrappers() -> None:
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if not isinstance(parent, DistributedDataParallel) or name != "module" or child is None:
-        return
-    if found := list(_tables_in(child)):
-        parent.parameters_to_ignore.update(key for key, table in found if table.is_on_host)
-        parent.register_forward_pre_hook(functools.partial(_before_forward, found))
+    is_wrapping = isinstance(parent, DistributedDataParallel) and name == "module"
+    if is_wrapping and child is not None and (found := _tables_in(child)):
+        wrapper: Any = parent
+        wrapper.parameters_to_ignore.update(key for key in found if found[key].is_on_host)
+        wrapper.register_forward_pre_hook(_before_forward)
 
 
-def _tables_in(model: nn.Module) -> Iterator[tuple[str, TableModule]]:
-    for path, module in model.named_modules():
-        if isinstance(module, TableModule):
-            yield f"{path}.weight", module
+def _tables_in(model: nn.Module) -> dict[str, TableModule]:
+    """By the names of their buffers."""
+    modules = model.named_modules()
+    return {f"{path}.weight": each for path, each in modules if isinstance(each, TableModule)}
 
 
 @_disable_dynamo
-def _before_forward(
-    found: list[tuple[str, TableModule]], wrapper: DistributedDataParallel, _inputs: Any
-) -> None:
-    # Like parameters, whole tables are broadcast as the wrapper is made, and not at each step.
-    if not wrapper.parameters_to_ignore.issuperset(keys := [key for key, _ in found]):
-        wrapper.parameters_to_ignore.update(keys)
+def _before_forward(wrapper: DistributedDataParallel, _inputs: Any) -> None:
+    if wrapper not in _tables_by_wrapper:
+        # Like parameters, whole tables are broadcast as the wrapper is made, and not at each step.
+        found = _tables_in(wrapper.module)
+        wrapper.parameters_to_ignore.update(found)
         wrapper._assign_modules_buffers()
-    if wrapper.process_group.size() > 1 and torch.is_grad_enabled():
-        for _, table in found:
-            if table.trains_alone:
-                raise RuntimeError(NEEDS_GROUP.format("DistributedDataParallel"))
+        _tables_by_wrapper[wrapper] = list(found.values())
+    # With `prefetch`, the lookup itself is outside the wrapper.
+    if torch.is_grad_enabled() and any(each.trains_alone for each in _tables_by_wrapper[wrapper]):
+        _refuse_several_ranks(wrapper)

@@ -18,7 +18,6 @@ from sparseloom._from_modules import features_like, placement_of
 from sparseloom._library import ops
 from sparseloom._table_config import FeatureConfig, TableConfig
 from sparseloom._tables import Tables
-from sparseloom._variable import has_gradient
 
 Batch = TypeVar("Batch")
 Features = Mapping[str, Tensor | Bags]
@@ -125,8 +124,8 @@ class Embedding(EmbeddingState):
     @_disable_dynamo
     def forward(self, features: Features) -> dict[str, Tensor]:
         """The activations of the given features, which may be any of the configured ones."""
-        engine = self._engine_for_lookup()
-        return self._activations(engine.forward(self.training, *self._inputs(features)))
+        engine, training = self._start_lookup()
+        return self._in_order(engine.forward(training, *self._inputs(features, training)))
 
     def prefetch(
         self, loader: Iterable[Batch], features: Callable[[Batch], Features] | None = None
@@ -146,11 +145,13 @@ class Embedding(EmbeddingState):
 
     @_disable_dynamo
     def _prepare(self, features: Any) -> Any:
-        return self._engine_for_lookup().prefetch(self.training, *self._inputs(features))
+        engine, training = self._start_lookup()
+        return engine.prefetch(training, *self._inputs(features, training))
 
     @_disable_dynamo
     def _finish(self, pending: Any) -> dict[str, Tensor]:
-        return self._activations(self._engine_for_lookup().finish(self.training, pending))
+        engine, training = self._start_lookup()
+        return self._in_order(engine.finish(training, pending))
 
     @_disable_dynamo
     def enqueue(self, features: Features) -> None:
@@ -158,26 +159,27 @@ class Embedding(EmbeddingState):
 
         With a process group, the ids then travel until ``dequeue`` needs them.
         """
-        self._engine_for_lookup().enqueue(self.training, *self._inputs(features))
+        engine, training = self._start_lookup()
+        engine.enqueue(training, *self._inputs(features, training))
 
     @_disable_dynamo
     def dequeue(self) -> dict[str, Tensor]:
         """The activations of the oldest enqueued batch, from the tables as they are now."""
-        return self._activations(self._engine_for_lookup().dequeue(self.training))
+        engine, training = self._start_lookup()
+        return self._in_order(engine.dequeue(training))
 
     def clear_queue(self) -> None:
         """Drops the enqueued batches."""
         self._tables.engine.clear_queue()
 
-    def _inputs(self, features: Features) -> tuple[Any, Any]:
+    def _inputs(self, features: Features, training: bool) -> tuple[Any, Any]:
         try:
             return to_engine_inputs(features, self._rows_are_bags)
         except Exception as error:
-            self._tables.engine.refuse_batch(str(error))  # The other ranks are waiting for ours.
+            self._tables.engine.refuse_batch(training, str(error))  # The other ranks wait for ours.
             raise
 
-    def _activations(self, found: dict[str, Tensor]) -> dict[str, Tensor]:
-        self._tables.was_looked_up = True
+    def _in_order(self, found: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: found[name] for name in self._tables.features if name in found}
 
     @_disable_dynamo
@@ -186,11 +188,7 @@ class Embedding(EmbeddingState):
 
         If a gradient is not finite, this drops them all, changes nothing and raises.
         """
-        tables = self._tables
-        if has_gradient(tables) or tables.group is not None:
-            tables.apply_gradients()
-        else:
-            tables.expect_updates()
+        _optimizer_step.apply_by_hand(self._tables)
 
     @_disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:

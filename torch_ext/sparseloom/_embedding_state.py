@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from sparseloom import _optimizer_step
-from sparseloom._data_parallel import watch_wrappers
+from sparseloom._data_parallel import check_wrappers, watch_wrappers
 from sparseloom._library import ops
-from sparseloom._state_dict import AnyAttribute, OneRanksPart, load_state
+from sparseloom._sharded_state import OneRanksPart
+from sparseloom._state_dict import AnyAttribute, load_state
 from sparseloom._table_config import in_memory
 from sparseloom._table_module import BufferWatch, StateModule, TableModule
 from sparseloom._tables import Tables
@@ -31,25 +32,31 @@ class EmbeddingState(StateModule):
         self._follow_loaders()
         return self._tables.engine
 
-    def _engine_for_lookup(self) -> Any:
-        engine, tables = self._engine, self._tables
-        variable = self._parameters.get("variable")
-        if "_is_fsdp_managed_module" in self.__dict__:
-            if variable is not tables.variable or tables.group is None:
-                self._refuse_to_train_under_fsdp(variable)
-        elif variable is not None and variable.is_meta and not tables.variable.is_meta:
-            raise RuntimeError("Embedding: variable is on the meta device; load a state dict")
-        return engine
-
-    def _refuse_to_train_under_fsdp(self, variable: Tensor | None) -> None:
-        is_frozen = variable is not None and not variable.requires_grad
-        is_frozen = is_frozen or all(table.frozen for table in self._tables.configs.values())
-        if self.training and torch.is_grad_enabled() and not is_frozen:
-            raise RuntimeError(
-                "Embedding: FSDP does not reach the tables, which shard themselves. Pass "
-                "process_group=torch.distributed.group.WORLD to sl.Embedding, and "
-                "ignored_params={embedding.variable} to fully_shard."
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight" and name not in self._modules:
+            raise AttributeError(
+                "sl.Embedding has no weight of its own: table(name) gives a table's rows. Only a "
+                "lookup gives them gradients, so for a tied output or a penalty, look the ids up."
             )
+        return super().__getattr__(name)
+
+    def _start_lookup(self) -> tuple[Any, bool]:
+        """The engine, and the mode to look up in. Refuses a lookup that would train wrongly."""
+        self._follow_loaders(only_weights=True)
+        tables, variable = self._tables, self._parameters.get("variable")
+        if variable is not None and variable.is_meta and not tables.variable.is_meta:
+            raise RuntimeError("Embedding: variable is on the meta device; load a state dict")
+        is_trainable = variable is None or variable.requires_grad
+        if is_trainable and torch.is_grad_enabled() and tables.has_thawed_table():
+            if self.training:
+                check_wrappers(tables, self._is_under_fsdp(), variable)
+                tables.loop.was_looked_up = True
+            else:
+                tables.loop.was_evaluated = True
+        return tables.engine, is_trainable and self.training
+
+    def _is_under_fsdp(self) -> bool:
+        return "_is_fsdp_managed_module" in self.__dict__
 
     def _hold(self, tables: Tables) -> None:
         self._tables = tables
@@ -78,39 +85,53 @@ class EmbeddingState(StateModule):
         self._show({"version": None})
         self._watch = BufferWatch([self, *self._table_modules.values()])
 
-    def _follow_loaders(self) -> None:
-        """Loaders replace a module's tensors one by one, and do not tell it."""
-        if self._watch.sees_a_change():
-            given = self._replaced()
-            for name, module in self._table_modules.items():
-                given |= {f"{name}.{key}": tensor for key, tensor in module._replaced().items()}
-            if given:
-                self._adopt(given)
-        tables, variable = self._tables, self._parameters.get("variable")
-        if variable is tables.variable or variable is None or variable.is_meta:
-            return
-        if "_is_fsdp_managed_module" not in self.__dict__:
-            if tables.variable.is_meta:  # It came from no checkpoint, and may hold anything.
-                variable.detach().zero_()
-            if variable.device != tables.variable.device:
-                tables.to(variable.device)
-                self._follow_engine()
-            variable.data = variable.data.to(tables.variable.dtype)
-            bind(variable, tables)
+    def _follow_loaders(self, only_weights: bool = False) -> None:
+        """Loaders replace a module's tensors one by one, and do not tell it.
 
-    def _adopt(self, given: dict[str, Tensor]) -> None:
-        tables = self._tables
+        So does ``torch.func.functional_call``, which later puts back only the weights. A lookup
+        needs no more than those, and so leaves the rest waiting.
+        """
+        tables, variable = self._tables, self._parameters.get("variable")
+        if self._watch.sees_a_change():
+            self._adopt_buffers(only_weights and not tables.variable.is_meta)
+        if variable is None or variable is tables.variable or variable.is_meta:
+            return
+        is_ours_to_train = isinstance(variable, nn.Parameter) or variable.requires_grad
+        if is_ours_to_train and not self._is_under_fsdp():
+            self._adopt_variable(variable)
+
+    def _adopt_buffers(self, only_weights: bool) -> None:
+        tables, given, left = self._tables, {}, []
+        modules = {"": self} | {f"{name}.": each for name, each in self._table_modules.items()}
+        for prefix, module in modules.items():
+            for key, tensor in module._replaced().items():
+                if only_weights and key != "weight":
+                    left.append((module, key, tensor))
+                else:
+                    given[prefix + key] = tensor
+        if not given:
+            return
         try:
-            for name, file in tables.files.items():
-                # The swap may be meant to be undone, as by torch.func.functional_call.
+            for name, module in self._table_modules.items():
                 if f"{name}.weight" in given and not tables.variable.is_meta:
-                    raise RuntimeError(
-                        f'Embedding: table "{name}" lives in {file.path}, so its weight cannot be '
-                        "replaced. To overwrite the file, use load_state_dict."
-                    )
+                    module.check_replacement(given[f"{name}.weight"])
             load_state(tables, given, assign=True)
         finally:
             self._follow_engine()
+        for module, key, tensor in left:
+            module._buffers[key] = tensor
+
+    def _adopt_variable(self, variable: Tensor) -> None:
+        tables = self._tables
+        if tables.variable.is_meta:  # It came from no checkpoint, and may hold anything.
+            variable.detach().zero_()
+        if variable.device != tables.variable.device:
+            self._adopt_buffers(only_weights=False)
+            tables.to(variable.device)
+            self._follow_engine()
+        if variable.dtype != tables.variable.dtype:
+            variable.data = variable.data.to(tables.variable.dtype)
+        bind(variable, tables)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._follow_loaders()
@@ -124,7 +145,7 @@ class EmbeddingState(StateModule):
         if narrow.is_cpu and narrow.is_shared():
             tables.share_memory()
         self._follow_engine()
-        if "_is_fsdp_managed_module" in self.__dict__ and not isinstance(variable, Variable):
+        if self._is_under_fsdp() and not isinstance(variable, Variable):
             return super()._apply(fn, recurse)
         self._parameters["variable"] = None  # Its dtype is the engine's to choose.
         try:

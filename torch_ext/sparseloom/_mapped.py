@@ -1,16 +1,10 @@
-"""A table's tensors in a memory-mapped file, in the safetensors format.
-
-A module locks the file when it first writes to it, and holds the lock for as long as it lives. The
-last byte of the header, which is white space to any other reader, says how far it has got.
-"""
+"""A table's tensors in a memory-mapped file, in the safetensors format."""
 
 import fcntl
-import gc
 import json
 import math
 import mmap
 import os
-import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,12 +15,12 @@ import torch
 from torch.distributed import ProcessGroup
 
 from sparseloom._table_config import TableConfig
+from sparseloom._writer_lock import NOTE_BYTES, WriterLock
 from sparseloom.optim import Optimizer
 
 _METADATA = {"format": "sparseloom.table", "version": "1"}
 _HEADER_BYTES = 4096 - 16  # The two counters come next, so that the rows start on a page.
-_MARK = _HEADER_BYTES - 1
-_ON_DISK, _BETWEEN_STEPS, _IN_A_STEP = b" \n\t"
+_NOTE = _HEADER_BYTES - NOTE_BYTES  # where the writer's note starts, in the header's padding
 _DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -49,16 +43,11 @@ class Share(NamedTuple):
         return Share(group.rank(), group.size(), *rows_by_rank[group.rank()])
 
 
-_writers: "weakref.WeakSet[MappedTable]" = weakref.WeakSet()
-
-
 class MappedTable:
     """Maps a table's file. A new one gets its name only at ``publish``, when it is initialised."""
 
     def __init__(self, table: TableConfig, optimizer: Optimizer, share: Share | None):
         self.path = _path_of(table, share)
-        self._accepts_interrupted = table.accept_interrupted
-        self._writer: int | None = None  # the process that holds the lock
         layout = _layout(table, optimizer, share)
         metadata = _METADATA
         if share is not None:
@@ -70,15 +59,16 @@ class MappedTable:
         self.is_new = not self.path.exists() and self._start_draft(header, size)
         if not self.is_new:
             self._open(self.path)
-            found = os.pread(self._file, _MARK, 0), os.fstat(self._file).st_size
-            if found != (header[:_MARK], size):
+            found = os.pread(self._file, _NOTE, 0), os.fstat(self._file).st_size
+            if found != (header[:_NOTE], size):
                 raise ValueError(
                     f"{self.path} is not the file of a table with this shape, dtype and "
                     f"optimizer{'' if share is None else ', on these ranks'}. "
                     "It was left as it is: choose another path, or delete it."
                 )
         self._memory = mmap.mmap(self._file, size)
-        self._check_last_writer(is_reader=table.frozen)
+        self.lock = WriterLock(self.path, self._file, self._memory, _NOTE, table.accept_interrupted)
+        self.lock.check_at_opening(is_reader=table.frozen)
 
         self.tensors = {}
         offset = _HEADER_BYTES
@@ -93,21 +83,15 @@ class MappedTable:
         self._file = os.open(path, os.O_RDWR | flags, 0o666)
         weakref.finalize(self, os.close, self._file)
 
-    def _lock(self, kind: int) -> bool:
-        try:
-            fcntl.flock(self._file, kind | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
-
     def _start_draft(self, header: bytes, size: int) -> bool:
         """False if another process has made the file meanwhile."""
         self._open(self._draft, os.O_CREAT)
-        if not self._lock(fcntl.LOCK_EX):
-            raise self._second_writer()
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        if os.fstat(self._file).st_nlink == 0:  # That process has failed to.
+            return not self.path.exists() and self._start_draft(header, size)
         if self.path.exists():
-            self._lock(fcntl.LOCK_UN)
             self._draft.unlink(missing_ok=True)
+            fcntl.flock(self._file, fcntl.LOCK_UN)
             return False
         try:
             os.ftruncate(self._file, 0)
@@ -116,6 +100,7 @@ class MappedTable:
             os.posix_fallocate(self._file, 0, size)
         except OSError:
             self._draft.unlink()
+            fcntl.flock(self._file, fcntl.LOCK_UN)
             raise
         return True
 
@@ -123,100 +108,12 @@ class MappedTable:
         if self.is_new:
             self._memory.flush()
             self._draft.rename(self.path)
-            self._lock(fcntl.LOCK_UN)
+            fcntl.flock(self._file, fcntl.LOCK_UN)
 
     def discard(self) -> None:
         if self.is_new:
             self._draft.unlink(missing_ok=True)
-
-    def _check_last_writer(self, is_reader: bool) -> None:
-        if self._memory[_MARK] == _ON_DISK:
-            return
-        if self._lock(fcntl.LOCK_SH):
-            try:
-                self._take_over()
-            finally:
-                self._lock(fcntl.LOCK_UN)
-        # A module of this process may be about to make way for this one, as in a notebook.
-        elif not is_reader and not any(map(self._shares_file_with, _writers)):
-            raise self._second_writer()
-
-    def _shares_file_with(self, other: "MappedTable") -> bool:
-        return other.is_claimed and os.path.sameopenfile(self._file, other._file)
-
-    def _take_over(self) -> None:
-        """From a writer that is gone. What it wrote outlives its process, but not its machine."""
-        mark = self._memory[_MARK]
-        if mark == _ON_DISK:
-            return
-        boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-        is_whole = mark == _BETWEEN_STEPS and os.fstat(self._file).st_mtime > boot
-        if not is_whole and not self._accepts_interrupted:
-            raise RuntimeError(
-                f"{self.path} may hold part of a step, since its last writer was cut short. To go "
-                "on with its rows as they are, or to load a checkpoint over them, give its "
-                "TableConfig accept_interrupted=True. To start again, delete it."
-            )
-        _finish(self._memory)
-
-    def _second_writer(self) -> RuntimeError:
-        return RuntimeError(
-            f"{self.path} is being written by another module or process, and a table can have "
-            "only one writer. Choose another path, let go of the other module, or open the table "
-            "with frozen=True to read it."
-        )
-
-    @property
-    def is_claimed(self) -> bool:
-        return self._writer == os.getpid()
-
-    def claim(self) -> None:
-        if self.is_claimed:
-            return
-        if self._writer is not None:  # A forked child has its parent's lock.
-            raise self._second_writer()
-        if not self._lock(fcntl.LOCK_EX):
-            gc.collect()  # The holder may be a module that is already out of use.
-            if not self._lock(fcntl.LOCK_EX):
-                raise self._second_writer()
-        try:
-            self._take_over()
-        except RuntimeError:
-            self._lock(fcntl.LOCK_UN)
-            raise
-        os.pwrite(self._file, bytes([_BETWEEN_STEPS]), _MARK)
-        self._memory.flush(0, _HEADER_BYTES)
-        self._writer = os.getpid()
-        _writers.add(self)
-        weakref.finalize(self, _release, os.dup(self._file), self._memory, self._writer)
-
-    def mark(self, state: int) -> None:
-        self._memory[_MARK] = state
-
-
-@contextmanager
-def writing(files: Sequence[MappedTable]) -> Iterator[None]:
-    for file in files:
-        file.claim()
-    try:
-        for file in files:
-            file.mark(_IN_A_STEP)
-        yield
-    finally:  # The engine refuses a change before it starts on it.
-        for file in files:
-            file.mark(_BETWEEN_STEPS)
-
-
-def _finish(memory: mmap.mmap) -> None:
-    memory.flush()
-    memory[_MARK] = _ON_DISK
-
-
-def _release(file: int, memory: mmap.mmap, writer: int) -> None:
-    if writer == os.getpid() and memory[_MARK] == _BETWEEN_STEPS:
-        _finish(memory)
-        fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough while a tensor maps the file.
-    os.close(file)
+            fcntl.flock(self._file, fcntl.LOCK_UN)
 
 
 @contextmanager

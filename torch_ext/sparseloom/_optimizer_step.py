@@ -1,12 +1,15 @@
 """Makes the step of any torch optimizer that holds a module's variable update its tables."""
 
 import functools
+import traceback
 import weakref
 from typing import Any
 
 from torch._compile import _disable_dynamo
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from sparseloom._schedule import Group, rate_factor
 from sparseloom._tables import Tables
@@ -14,11 +17,13 @@ from sparseloom._variable import Variable, all_tables, has_gradient, tables_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+_last_hooks: weakref.WeakKeyDictionary[Optimizer, RemovableHandle] = weakref.WeakKeyDictionary()
+
 
 @functools.cache
 def watch_optimizers() -> None:
     """One hook for all of them, so it reaches the optimizer inside any wrapper."""
-    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_pre_hook(_before_any_step)
 
 
 def attach(tables: Tables, optimizer: Optimizer, follows_scheduler: bool) -> None:
@@ -28,27 +33,68 @@ def attach(tables: Tables, optimizer: Optimizer, follows_scheduler: bool) -> Non
         if "param_names" in group:
             group["param_names"].append("variable")
     rate_factor(optimizer, group)  # Notes the rate before a warm-up lowers it.
-    tables.attached, tables.stepped_by = weakref.ref(optimizer), None
-    tables.follows_scheduler = follows_scheduler
+    loop = tables.loop
+    loop.attached, loop.stepped_by = weakref.ref(optimizer), None
+    loop.follows_scheduler = follows_scheduler
     tables.expect_updates()
+
+
+def apply_by_hand(tables: Tables) -> None:
+    loop = tables.loop
+    if loop.found_inf is not None and loop.found_inf.item():  # The scaler has skipped this step.
+        tables.engine.zero_grad(True)
+    if not has_gradient(tables) and tables.group is None:
+        tables.expect_updates()
+        return
+    if loop.is_under_a_scaler and loop.found_inf is None and has_gradient(tables):
+        loop.is_under_a_scaler = False
+        raise RuntimeError(
+            "Embedding.apply_gradients: a GradScaler has not unscaled these gradients. Give the "
+            "variable to the optimizer, and let scaler.step update the tables."
+        )
+    leader = loop.stepped_by or loop.attached
+    tables.apply_gradients(leader() if leader else None)
+    loop.was_updated_by_hand = True
+
+
+def _held_by(optimizer: Optimizer) -> dict[Tables, Group]:
+    return {
+        tables: group
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if type(parameter) is Variable and (tables := tables_of(parameter)) is not None
+    }
+
+
+def _is_under_a_scaler() -> bool:
+    """A GradScaler leaves no other trace on a step that it does not unscale our gradients for."""
+    step = GradScaler.step.__code__
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is step)
+    return any(frame.f_locals["self"].is_enabled() for frame in frames)
+
+
+@_disable_dynamo
+def _before_any_step(optimizer: Optimizer, *_: Any) -> None:
+    held = _held_by(optimizer)
+    for tables in all_tables():
+        is_passed_over = tables not in held and has_gradient(tables)
+        if is_passed_over:
+            tables.engine.note_other_step()
+        if is_passed_over or tables.loop.was_updated_by_hand:
+            tables.loop.was_updated_by_hand = False
+            tables.loop.is_under_a_scaler = _is_under_a_scaler()
+    # The update comes after the optimizer's own hooks, which may clip.
+    if (hook := _last_hooks.pop(optimizer, None)) is not None:
+        hook.remove()
+    if held:
+        _last_hooks[optimizer] = optimizer.register_step_pre_hook(_before_step)
 
 
 @_disable_dynamo
 def _before_step(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Arguments | None:
-    held = {
-        tables: group
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-        if type(parameter) is Variable and (tables := tables_of(parameter)) is not None
-    }
-    for tables in all_tables():
-        if not tables.expects_updates and tables not in held:
-            tables.engine.note_other_step()
-    if not held:
-        return None
-
+    held = _held_by(optimizer)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if closure is None:
         # Going first means that a refused step leaves the dense parameters alone too.
@@ -78,7 +124,13 @@ def _step(tables: Tables, optimizer: Optimizer, group: Group) -> None:
     # Checkpoints expect an entry for each parameter, and the same keys in a group at every step.
     optimizer.state.setdefault(tables.variable, {})
     rate_factor(optimizer, group)
-    tables.stepped_by = weakref.ref(optimizer)
+    loop, reference = tables.loop, weakref.ref(optimizer)
+    if loop.was_evaluated and not loop.was_looked_up:
+        loop.was_evaluated = False
+        raise RuntimeError(
+            "Embedding: this step would leave the tables out, since they were looked up in eval "
+            "mode. Call train() on the model. To keep them as they are, freeze them or use no_grad."
+        )
 
     # GradScaler leaves skipping and unscaling to a fused optimizer, whose hooks run regardless.
     if getattr(optimizer, "found_inf", False):
@@ -89,7 +141,17 @@ def _step(tables: Tables, optimizer: Optimizer, group: Group) -> None:
             gradient.div_(scale.to(gradient.device))
         if group.get("maximize"):
             gradient.neg_()
-    # A rank without gradients takes part in the update of the others, but only once: an optimizer
-    # may call another that holds the variable, and may do so on one rank alone.
-    if has_gradient(tables) or (tables.group is not None and tables.was_looked_up):
-        tables.apply_gradients()
+
+    was_looked_up = loop.was_looked_up
+    if tables.group is None:
+        updates = has_gradient(tables)
+    else:
+        # A rank without gradients joins the update of the others. But an optimizer may call
+        # another that holds the variable, and may do so on one rank alone.
+        updates = was_looked_up or loop.updated_by in (None, reference)
+    if updates:
+        is_under_a_scaler = loop.is_under_a_scaler and not was_looked_up
+        tables.apply_gradients(optimizer)
+        loop.updated_by, loop.is_under_a_scaler = reference, is_under_a_scaler
+    if not was_looked_up:  # The loop applies the gradients itself, before this step.
+        loop.stepped_by = reference

@@ -1,20 +1,26 @@
-"""The buffer of a table that is sharded or dynamic."""
+"""The buffer of a table that is sharded, dynamic or mapped."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sparseloom._state_dict import load_state, state_of
 from sparseloom._tables import Tables
 
+CANNOT_REPLACE = (
+    'Embedding: the weight of table "{}" cannot be replaced or communicated, since it is sharded, '
+    "dynamic or mapped. Use load_state_dict."
+)
+
 
 class RowsProxy(Tensor):
     """In Python, the rows that this rank holds now. In C++, an empty tensor.
 
     So a moving average follows a shard, while the broadcast of a model's buffers, which wrappers
-    do in C++, cannot overwrite it. Nor does this hold on to memory that a table has outgrown.
+    do in C++, cannot overwrite it. It holds no memory that a table has outgrown, and sees writes.
     """
 
     tables: Tables
@@ -26,6 +32,12 @@ class RowsProxy(Tensor):
         proxy.tables, proxy.table_name = tables, name
         return proxy
 
+    def rows(self) -> Tensor:
+        return self.tables.engine.local_shard(self.table_name)
+
+    def is_dynamic(self) -> bool:
+        return self.tables.configs[self.table_name].dynamic
+
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -33,29 +45,57 @@ class RowsProxy(Tensor):
         name, kwargs = func.__name__, kwargs or {}
         if name == "detach" or (name == "__get__" and func.__self__ is Tensor.data):
             return args[0]
-        proxies = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
-        first = proxies[0]
+        first = _proxies_in((args, kwargs))[0]
+        if name == "__set__" and func.__self__ is Tensor.data and _is_copy(args[1], first.rows()):
+            return None  # FSDP moves buffers so. A table goes only where its module does.
         if name == "__set__" or getattr(func, "__module__", "") == _COLLECTIVES:
-            raise RuntimeError(
-                f'Embedding: the weight of table "{first.table_name}" cannot be replaced or '
-                "communicated, since it is sharded or dynamic. Use load_state_dict."
-            )
-        dynamic = [each for each in proxies if each.tables.configs[each.table_name].dynamic]
-        if name == "copy_" and len(dynamic) == 2 and first.table_name == dynamic[1].table_name:
-            load_state(first.tables, state_of(dynamic[1].tables, first.table_name))
+            raise RuntimeError(CANNOT_REPLACE.format(first.table_name))
+        if name == "copy_" and args[0] is first and (state := first._state_to_copy(args[1])):
+            load_state(first.tables, state)
             return first
-        writes = name.endswith("_") and not name.endswith("__")
-        targets = tree_leaves(args[0]) if writes else []
-        if any(each is target for each in dynamic for target in targets):
-            raise RuntimeError(
-                f'Embedding: table "{dynamic[0].table_name}" is dynamic, so its rows change their '
-                "ids, and cannot be averaged or written as a buffer. AveragedModel with "
-                "use_buffers=False keeps the latest rows, and a hashed table can be averaged."
-            )
-        rows = {id(each): each.tables.engine.local_shard(each.table_name) for each in proxies}
-        args, kwargs = tree_map_only(cls, lambda each: rows[id(each)], (args, kwargs))
+        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+            for target in _proxies_in(args[0] if args else kwargs):
+                target._prepare_write()
+        rows = first.rows()
+        args, kwargs = tree_map_only(
+            cls, lambda p: rows if p is first else p.rows(), (args, kwargs)
+        )
         result = func(*args, **kwargs)
-        return first if result is rows[id(first)] else result
+        return first if result is rows else result
+
+    def _state_to_copy(self, source: Any) -> dict[str, Any] | None:
+        """Where a copy must be a load: rows with their ids, or into a file."""
+        tables, name = self.tables, self.table_name
+        if isinstance(source, RowsProxy) and self.is_dynamic() and source.is_dynamic():
+            return state_of(source.tables, name) if source.table_name == name else None
+        if name in tables.files and tables.group is None:
+            rows = source.rows() if isinstance(source, RowsProxy) else source
+            return {f"{name}.weight": rows.expand_as(self.rows())}
+        return None
+
+    def _prepare_write(self) -> None:
+        name = self.table_name
+        if self.is_dynamic():
+            raise RuntimeError(
+                f'Embedding: table "{name}" is dynamic, so its rows change their ids, and cannot '
+                "be averaged or written as a buffer. AveragedModel with use_buffers=False keeps "
+                "the latest rows, and a hashed table can be averaged."
+            )
+        if (file := self.tables.files.get(name)) is not None:
+            if not file.is_new and not file.lock.is_held and self.tables.engine.step_count(name):
+                raise RuntimeError(
+                    f"Embedding: this would overwrite the rows that were trained in {file.path}. "
+                    f'Leave table "{name}" out of the initialisation, or write to local_shard.'
+                )
+            file.lock.acquire()
 
 
 _COLLECTIVES = "torch.distributed.distributed_c10d"
+
+
+def _proxies_in(tree: Any) -> list[RowsProxy]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, RowsProxy)]
+
+
+def _is_copy(tensor: Tensor, rows: Tensor) -> bool:
+    return tensor.dtype == rows.dtype and torch.equal(tensor.to(rows.device), rows)

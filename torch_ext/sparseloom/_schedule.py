@@ -26,7 +26,7 @@ def rate_factor(optimizer: Optimizer, group: Group) -> float:
         peak = max(initial, group.get(_HIGHEST_RATE, 0.0), rate)
         if peak > initial:
             group[_HIGHEST_RATE] = peak
-    return min(rate / peak, 1.0) if peak > 0 else 1.0
+    return min(rate / peak, 1.0) if peak > 0 else 0.0
 
 
 def _stated_peak(optimizer: Optimizer, group: Group) -> float | None:

@@ -5,22 +5,20 @@ size must be known before it is loaded. So with a process group, each of its buc
 """
 
 import re
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
 from sparseloom._library import ops
+from sparseloom._sharded_state import sharded_tensor
 from sparseloom._tables import Tables
 from sparseloom.optim import Optimizer
 
 Part = dict[str, Tensor]
 
-# A checkpoint is read chunk by chunk, so this bounds what a rank reads beyond its own rows.
-_CHUNK_ELEMENTS = 2**22
 _COUNTERS = ("step", "seed")
+_KEPT: Any = object()  # In place of an entry that need not be loaded.
 
 
 def state_of(tables: Tables, name: str) -> dict[str, Any]:
@@ -38,7 +36,7 @@ def state_of(tables: Tables, name: str) -> dict[str, Any]:
         for key in keys:
             del state[key]
     elif is_sharded:
-        state.update({key: _sharded(tables, name, state[key]) for key in keys})
+        state.update({key: sharded_tensor(tables, name, state[key]) for key in keys})
     return state
 
 
@@ -57,11 +55,27 @@ def load_state(
     if tables.variable.is_meta and not _has_all_rows(tables, state):
         given = [each.device for each in state.values() if isinstance(each, Tensor)]
         tables.to(next((each for each in given if each.type != "cpu"), torch.device("cpu")))
-    written = [name for name in tables.files if any(k.startswith(f"{name}.") for k in state)]
+    written = [name for name in tables.files if _would_write(tables, name, state)]
     parts = _take_parts(tables, state, missing)
     with tables.writing(written):
         tables.engine.load_parts(parts, assign)
     tables.variable = tables.engine.variable()
+
+
+def _would_write(tables: Tables, name: str, state: dict[str, Any]) -> bool:
+    """To a table's file. A frozen table only reads one that it did not make."""
+    file, keys = tables.files[name], [key for key in state if key.rpartition(".")[0] == name]
+    is_reader = tables.configs[name].frozen and not file.is_new and not file.lock.is_held
+    if not is_reader or tables.group is not None:
+        return bool(keys)
+    rows = tables.engine.table(name)
+    if not torch.equal(state.get(f"{name}.weight", rows).to(rows), rows):
+        raise RuntimeError(
+            f'table "{name}" is frozen, and loading other rows would overwrite {file.path}. '
+            "Load them into a table without a path, or thaw it first."
+        )
+    state.update(dict.fromkeys(keys, _KEPT))
+    return False
 
 
 def _has_slots(state: dict[str, Any], table: str, optimizer: Optimizer) -> bool:
@@ -80,7 +94,14 @@ def _take_parts(tables: Tables, state: dict[str, Any], missing: list[str]) -> li
     def take(key: str) -> Any:
         if key not in state:
             missing.append(key)
-        return state.pop(key, own[key])
+        value = state.pop(key, _KEPT)
+        if value is _KEPT:
+            return own[key]
+        if own[key].dim() == 0 and isinstance(value, Tensor) and value.is_floating_point():
+            # An average of state dicts, or a cast of one. No float can hold a seed.
+            is_count = not key.endswith(".seed") and value.isfinite().all()
+            return value.round().long() if is_count else own[key]
+        return value
 
     version = take("version")
     parts = [{"version": version}]
@@ -101,7 +122,7 @@ def _take_parts(tables: Tables, state: dict[str, Any], missing: list[str]) -> li
             if table.dynamic:
                 found = [arrays | held if kept else arrays]
             else:
-                arrays.update({key: _sharded(tables, name, own[key]) for key in kept})
+                arrays.update({key: sharded_tensor(tables, name, own[key]) for key in kept})
                 found = _chunks(name, arrays)
         if table.dynamic:
             for key in _restart_missing_slots(found, own, name, tables.optimizer_of(table)):
@@ -142,28 +163,6 @@ def _take_buckets(state: dict[str, Any], name: str) -> list[Part]:
     ]
 
 
-def _sharded(tables: Tables, name: str, rows: Tensor) -> Tensor:
-    """Shares the memory of ``rows``, which are this rank's. It does not communicate."""
-    from torch.distributed._shard import sharded_tensor as st
-
-    group, table = tables.group, tables.configs[name]
-    assert group is not None
-    step = max(_CHUNK_ELEMENTS // table.dim, 1)
-    everyones, ours = [], []
-    for rank, (first, end) in enumerate(tables.rows_by_rank[name]):
-        placement = f"rank:{dist.get_global_rank(group, rank)}/{rows.device}"
-        for start in range(first, end, step):
-            sizes = [min(step, end - start), *rows.shape[1:]]
-            everyones.append(st.ShardMetadata([start, 0][: rows.dim()], sizes, placement))
-            if rank == group.rank():
-                # DLPack gives the view a storage of its own size, which is saved without a copy.
-                chunk = from_dlpack(rows.narrow(0, start - first, sizes[0]))
-                ours.append(st.Shard(chunk, everyones[-1]))
-    size = torch.Size([table.vocabulary_size, *rows.shape[1:]])
-    metadata = st.ShardedTensorMetadata(everyones, size, st.TensorProperties(dtype=rows.dtype))
-    return st.ShardedTensor._init_from_local_shards_and_global_metadata(ours, metadata, group)
-
-
 def _chunks(name: str, arrays: dict[str, Any]) -> list[Part]:
     """Each array has all of the table's rows, or is a ``ShardedTensor``."""
     sharded = {key: value for key, value in arrays.items() if hasattr(value, "local_shards")}
@@ -183,23 +182,6 @@ def _chunks(name: str, arrays: dict[str, Any]) -> list[Part]:
         part.update({key: value[first:end] for key, value in arrays.items() if key not in sharded})
         part[f"{name}.range"] = torch.tensor([first, end, total], device="cpu")
     return list(parts.values())
-
-
-class OneRanksPart:
-    """In a state dict's metadata, it keeps ``torch.save`` from passing a part off as the whole."""
-
-    def __init__(self, table: str):
-        self.table = table
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "OneRanksPart":
-        return self
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            f'this state dict has only one rank\'s rows of table "{self.table}". Save it with '
-            'torch.distributed.checkpoint, or give the table placement="replicated". If every '
-            "rank writes a file of its own, save dict(state_dict)."
-        )
 
 
 class AnyAttribute:

@@ -1,5 +1,6 @@
 """Shows the engine's tensors to whatever walks a model's buffers or loads them by their paths."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparseloom._rows_proxy import RowsProxy
+from sparseloom._rows_proxy import CANNOT_REPLACE, RowsProxy
 from sparseloom._state_dict import state_of
 from sparseloom._tables import Tables
 
@@ -15,9 +16,9 @@ from sparseloom._tables import Tables
 class StateModule(nn.Module):
     """A module whose stored tensors belong to the engine.
 
-    Each has an entry in ``_buffers``, where loaders look for it and put their own. But for a
-    table's weights the entry is None, so that nothing averages, casts or broadcasts an optimizer's
-    state.
+    Each has an entry in ``_buffers``, where loaders look for it and put their own. Only a
+    table's weights are in it. The other entries are None, so that nothing averages, casts or
+    broadcasts an optimizer's state.
     """
 
     _tables: Tables
@@ -48,7 +49,7 @@ class StateModule(nn.Module):
         if name in self.__dict__.get("_shown", ()):
             if not isinstance(value, Tensor):
                 raise TypeError(f"Embedding: {name} must be a tensor, but is {value!r}")
-            self._buffers[name] = value
+            self._buffers[name] = value.detach() if value.requires_grad else value
             return
         if name == "_is_hf_initialized":
             # For what its checkpoint lacks, Transformers leaves uninitialised memory.
@@ -77,7 +78,8 @@ class TableModule(StateModule):
     def __init__(self, tables: Tables, name: str):
         super().__init__()
         self._tables, self._name = tables, name
-        self._shown, self._address = {}, 0
+        self._shown, self._address = {"weight": None}, 0
+        self._identity: object = None  # of the memory that `weight` shows
 
     @property
     def is_on_host(self) -> bool:
@@ -94,6 +96,25 @@ class TableModule(StateModule):
         tables = self._tables
         return not (tables.configs[self._name].dynamic or tables.engine.is_sharded(self._name))
 
+    def _is_plain(self) -> bool:
+        return self._is_whole() and self._name not in self._tables.files
+
+    def check_replacement(self, weight: Tensor) -> None:
+        """It may be meant to be undone, as by ``torch.func.functional_call``."""
+        if not self._is_plain():
+            raise RuntimeError(CANNOT_REPLACE.format(self._name))
+        if weight.requires_grad:
+            raise RuntimeError(
+                f'Embedding: a weight that replaces that of table "{self._name}" would get no '
+                "gradient, so it must not require one"
+            )
+
+    def requires_grad_(self, requires_grad: bool = True) -> "TableModule":
+        self._tables.set_frozen(self._name, not requires_grad)
+        for key in self._stored().keys() - self._shown.keys():  # Thawing may make slots.
+            self._shown[key] = self._buffers[key] = None
+        return self
+
     def _stored(self) -> dict[str, Tensor]:
         state = self._tables.engine.table_state(self._name)
         prefix = f"{self._name}."
@@ -109,21 +130,24 @@ class TableModule(StateModule):
     def refresh(self) -> None:
         """Follows the engine, and forgets what a loader has put in."""
         stored = self._stored()
-        weight, shown = stored["weight"], self._shown.get("weight")
-        self._address = 0
-        if not self._is_whole() and not weight.is_meta:
-            weight = RowsProxy.of(self._tables, self._name)
-        elif not weight.is_meta:
-            self._address = weight.data_ptr()
-            if type(shown) is Tensor and shown.data_ptr() == self._address:
-                weight = shown
-        self._show(dict.fromkeys(stored) | {"weight": weight})
+        weight, shown = stored["weight"], self._shown["weight"]
+        is_proxy = not self._is_plain() and not weight.is_meta
+        self._address = 0 if is_proxy else weight.data_ptr()
+        identity = weight.device, weight.dtype, self._address
+        if shown is None or identity != self._identity or weight.is_meta or self._has_new_data():
+            shown = RowsProxy.of(self._tables, self._name) if is_proxy else weight
+        self._identity = identity
+        self._show(dict.fromkeys(stored) | {"weight": shown})
+
+    def _has_new_data(self) -> bool:
+        """From an assignment to ``weight.data``."""
+        weight = self._shown["weight"]
+        return type(weight) is Tensor and weight.data_ptr() != self._address
 
     def _replaced(self) -> dict[str, Tensor]:
         replaced = super()._replaced()
-        weight = self._shown.get("weight")
-        if self._address and weight is not None and weight.data_ptr() != self._address:
-            replaced.setdefault("weight", weight)  # By assigning to `weight.data`.
+        if self._has_new_data() and (weight := self._shown["weight"]) is not None:
+            replaced.setdefault("weight", weight)
         return replaced
 
     def _apply(self, fn: Any, recurse: bool = True) -> "TableModule":
@@ -151,15 +175,14 @@ class BufferWatch:
 
     def __init__(self, modules: Sequence[StateModule]):
         self._entries = [module._buffers.values() for module in modules]
-        self._held = list(chain(*self._entries))  # So that no other tensor takes one's id.
-        self._tensors = [each for each in self._held if type(each) is Tensor]
-        self._seen = self._look()
-
-    def _look(self) -> list[int]:
-        return [*map(id, chain(*self._entries)), *map(Tensor.data_ptr, self._tensors)]
+        self._seen = list(chain(*self._entries))
+        self._tensors = [each for each in self._seen if type(each) is Tensor]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
     def sees_a_change(self) -> bool:
-        return self._look() != self._seen
+        if any(map(operator.is_not, chain(*self._entries), self._seen)):
+            return True
+        return list(map(Tensor.data_ptr, self._tensors)) != self._addresses
 
 
 class _OfAnyLength(Tensor):

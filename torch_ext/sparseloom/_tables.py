@@ -4,7 +4,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 
 from sparseloom import optim
 from sparseloom._library import ops
-from sparseloom._mapped import Share, mapped_tables, writing
+from sparseloom._mapped import Share, mapped_tables
 from sparseloom._schedule import Group, rate_factor
 from sparseloom._table_config import (
     FeatureConfig,
@@ -21,11 +21,38 @@ from sparseloom._table_config import (
     engine_settings,
     feature_settings,
 )
+from sparseloom._writer_lock import writing
 
 NEEDS_GROUP = (
     "Embedding: {} does not reach the tables, so each rank would train its own. "
     "Pass process_group=torch.distributed.group.WORLD to sl.Embedding."
 )
+
+
+OptimizerRef = weakref.ref[torch.optim.Optimizer]
+
+
+@dataclass
+class Loop:
+    """What a module has seen of the loop that trains it."""
+
+    expects_updates: bool = False
+    follows_scheduler: bool = True
+    attached: OptimizerRef | None = None
+    # The rest is since the last update, and starts with who made that.
+    updated_by: OptimizerRef | None = None
+    was_updated_by_hand: bool = False
+    stepped_by: OptimizerRef | None = None
+    was_looked_up: bool = False  # for training
+    was_evaluated: bool = False  # in eval mode, but with grad mode on
+    is_under_a_scaler: bool = False
+    found_inf: Tensor | None = None  # from the GradScaler that has unscaled the gradients
+
+    def start_next_step(self) -> None:
+        self.expects_updates = True
+        self.updated_by = self.stepped_by = self.found_inf = None
+        self.was_updated_by_hand = self.is_under_a_scaler = False
+        self.was_looked_up = self.was_evaluated = False
 
 
 class Tables:
@@ -52,11 +79,7 @@ class Tables:
 
     def _forget_training_loop(self) -> None:
         self.follow_loaders: Callable[[], Callable[[], None] | None] = lambda: None  # the module's
-        self.follows_scheduler = True
-        self.expects_updates = False
-        self.was_looked_up = False  # since the last update
-        self.attached: weakref.ref[torch.optim.Optimizer] | None = None
-        self.stepped_by: weakref.ref[torch.optim.Optimizer] | None = None  # since the last update
+        self.loop = Loop()
 
     def _start_engine(self, tables: list[TableConfig], device: torch.device) -> None:
         group = self.group
@@ -94,6 +117,22 @@ class Tables:
                 if isinstance(table.initializer, Tensor):
                     table.initializer = None
             self._fill(n for n in self.configs if n not in self.files or self.files[n].is_new)
+        if group is not None and self.files:
+            self._check_that_files_agree()
+
+    def _check_that_files_agree(self) -> None:
+        """A rank that lost its peer in an update may have stayed a step behind the others."""
+        assert self.group is not None
+        steps: list[Any] = [None] * self.group.size()
+        own = {name: self.engine.step_count(name) for name in self.files}
+        torch.distributed.all_gather_object(steps, own, self.group)
+        for name, file in self.files.items():
+            found = [each[name] for each in steps]
+            if len(set(found)) > 1 and not self.configs[name].accept_interrupted:
+                raise RuntimeError(
+                    f"{file.path} and the other ranks' files are at different steps: {found}. To "
+                    "load a checkpoint over them, give their TableConfig accept_interrupted=True."
+                )
 
     def _fill(self, names: Iterable[str]) -> None:
         """Runs the initializers that are functions."""
@@ -104,6 +143,9 @@ class Tables:
 
     def optimizer_of(self, table: TableConfig) -> optim.Optimizer:
         return self.optimizer if table.optimizer is None else table.optimizer
+
+    def has_thawed_table(self) -> bool:
+        return not all(table.frozen for table in self.configs.values())
 
     def set_frozen(self, name: str, frozen: bool) -> None:
         self.engine.set_frozen(name, frozen)
@@ -128,7 +170,7 @@ class Tables:
 
     def restart(self) -> None:
         for file in self.files.values():
-            if file.is_claimed:
+            if file.lock.is_held:
                 raise RuntimeError(
                     f"Embedding.reset_parameters would erase what was trained in {file.path}. "
                     "To start again, delete that file and make a new module."
@@ -138,36 +180,32 @@ class Tables:
 
     def writing(self, names: Iterable[str]) -> AbstractContextManager[None]:
         """Around a change to these tables, so that their files show if it was cut short."""
-        return writing([self.files[name] for name in names]) if self.files else nullcontext()
+        return writing([self.files[name].lock for name in names]) if self.files else nullcontext()
 
     def expect_updates(self) -> None:
         self.engine.expect_updates()
-        self.expects_updates = True
+        self.loop.expects_updates = True
 
     def group_in(self, optimizer: torch.optim.Optimizer) -> Group | None:
         """The parameter group that holds the variable."""
         groups = optimizer.param_groups
         return next((g for g in groups if any(p is self.variable for p in g["params"])), None)
 
-    def apply_gradients(self) -> None:
+    def apply_gradients(self, optimizer: torch.optim.Optimizer | None) -> None:
+        """At the rate that the optimizer's schedule has reached."""
         if follow_loaders := self.follow_loaders():
             follow_loaders()
+        group = self.group_in(optimizer) if optimizer and self.loop.follows_scheduler else None
+        factor = 1.0 if optimizer is None or group is None else rate_factor(optimizer, group)
         optimizers = {name: self.optimizer_of(table) for name, table in self.configs.items()}
-        rates = optim._next_rates(optimizers, self._step_count, self._rate_factor())
-        self.expects_updates, self.was_looked_up, self.stepped_by = True, False, None
+        rates = optim._next_rates(optimizers, self._step_count, factor)
+        self.loop.start_next_step()
         with self.writing(name for name in self.files if not self.configs[name].frozen):
             self.engine.apply_gradients(rates)
 
     def _step_count(self, name: str) -> int:
         """Apart, since finding an engine's method is slow and only schedules need this one."""
         return self.engine.step_count(name)
-
-    def _rate_factor(self) -> float:
-        reference = self.stepped_by or self.attached
-        optimizer = reference() if reference and self.follows_scheduler else None
-        if optimizer is None or (group := self.group_in(optimizer)) is None:
-            return 1.0
-        return rate_factor(optimizer, group)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tables":
         """The copy holds its tables in memory, and shares the process group."""

@@ -5,12 +5,14 @@ import os
 import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import sparseloom as sl
 from embedding_support import assert_equals, assert_same_bits, module_of, snapshot, train_step
+from sparseloom import _writer_lock
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -83,8 +85,9 @@ def test_a_second_process_may_read_but_not_write(path):
         mapped(path)
     with second_writer(path):
         train_step(early, [0])
-    with second_writer(path):
-        reader.load_state_dict(snapshot(reader))
+    reader.load_state_dict(snapshot(reader))
+    with pytest.raises(RuntimeError, match="is frozen, and loading other rows would overwrite"):
+        reader.load_state_dict(snapshot(reader) | {"t.weight": torch.ones(4, 16)})
     assert (reader.table("t") == -1).all()
 
     writer.kill()
@@ -104,21 +107,54 @@ def test_a_second_module_writes_once_the_first_is_gone(path):
     assert rows[0, 0] == -2
 
 
-def test_a_forked_child_does_not_inherit_the_right_to_write(path):
-    emb = mapped(path)
-    train_step(emb, [0])
-    state = snapshot(emb)
+@pytest.mark.parametrize("forks_first", [False, True])
+def test_a_forked_child_is_a_second_writer(path, forks_first):
+    emb, context = mapped(path), multiprocessing.get_context("fork")
+    state, trained = snapshot(emb), context.Event()
 
-    def in_child(_):
+    def in_child():
+        trained.wait()
         with second_writer(path):
             emb.load_state_dict(state)
-        return True
 
-    loader = torch.utils.data.DataLoader(
-        [0], num_workers=1, collate_fn=in_child, multiprocessing_context="fork", timeout=60
-    )
-    assert list(loader) == [True]
+    child = context.Process(target=in_child, daemon=True)
+    steps = [child.start, lambda: train_step(emb, [0])]
+    for step in steps if forks_first else reversed(steps):
+        step()
+    trained.set()
+    child.join(60)
+    assert child.exitcode == 0
     train_step(emb, [0])
+    assert emb.table("t")[0, 0] == -2
+
+
+def test_modules_that_make_one_file_at_once_share_it(path):
+    def make(seed):
+        def slowly(rows):
+            time.sleep(0.2)
+            rows.fill_(seed)
+
+        return module_of(sl.TableConfig(4, 2, name="t", path=path, initializer=slowly, frozen=True))
+
+    with ThreadPoolExecutor(3) as pool:
+        first, *others = pool.map(make, range(3))
+    assert all(torch.equal(each.table("t"), first.table("t")) for each in others)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_an_initialisation_of_the_whole_model_reaches_only_a_new_file(path):
+    def initialise(module):
+        if hasattr(module, "weight"):
+            torch.nn.init.constant_(module.weight, 3)
+
+    train_step(mapped(path).apply(initialise), [0])
+    with pytest.raises(RuntimeError, match="would overwrite the rows that were trained"):
+        mapped(path).apply(initialise)
+    emb = mapped(path)
+    emb.t.weight.data = emb.t.weight.clone()
+    assert_equals(emb.t.weight[:, 0], [2, 3, 3, 3])
+    emb.t.weight.copy_(torch.ones(16))
+    assert (emb.table("t") == 1).all()
 
 
 def test_a_kill_in_the_middle_of_a_step(path):
@@ -145,12 +181,13 @@ def test_a_kill_in_the_middle_of_a_step(path):
 
 
 @pytest.mark.parametrize("closes", [False, True])
-def test_a_writer_that_went_down_with_its_machine(path, closes):
+def test_a_writer_that_went_down_with_its_machine(path, closes, monkeypatch):
     if closes:
         train_step(mapped(path), torch.arange(4))
     else:
         Writer(path).kill()
-    os.utime(path, (0, 0))  # So it was last written before this machine started.
+    another_boot = b"\t" * (_writer_lock.NOTE_BYTES - 1) + b"\n"
+    monkeypatch.setattr(_writer_lock, "_note_of_this_boot", lambda: another_boot)
     if closes:
         assert (mapped(path).table("t") == -1).all()
     else:

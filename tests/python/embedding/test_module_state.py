@@ -187,6 +187,57 @@ def test_a_step_after_functional_call_updates_the_modules_own_table(device):
     assert (emb.table("t").item(), other.item()) == (-10, 5)
 
 
+def test_functional_call_with_a_whole_state_leaves_no_trace():
+    emb, other = make("plain", "cpu"), make("plain", "cpu", seed=1)
+    train_step(other, [1])
+    expected, batch = copy.deepcopy(emb), {"x": torch.tensor(1)}
+    backward(emb, [2])
+    found = torch.func.functional_call(emb, other.state_dict(), (batch,))["x"]
+    assert_equals(found, other.table("t")[1])
+    emb.apply_gradients()
+    train_step(expected, [2])
+    assert_same_bits(emb, expected.state_dict())
+
+
+@pytest.mark.parametrize(("kind", "message"), [("dynamic", "replaced"), ("plain", "no gradient")])
+def test_swaps_that_cannot_work_are_refused(kind, message):
+    emb = make(kind, "cpu")
+    train_step(emb, [1])
+    before, weight = snapshot(emb), torch.ones_like(emb.table("t")).requires_grad_()
+    with pytest.raises(RuntimeError, match=message):
+        torch.func.functional_call(emb, {"t.weight": weight}, ({"x": torch.tensor(1)},))
+    assert_same_bits(emb, before)
+
+
+def test_a_state_outlives_a_move_to_the_meta_device():
+    emb = make("plain", "cpu")
+    train_step(emb, [1])
+    expected, state = snapshot(emb), emb.state_dict()
+    emb.to("meta").load_state_dict(state, assign=True)
+    assert_same_bits(emb, expected)
+
+
+def test_an_average_of_state_dicts_loads():
+    first, second = make("plain", "cpu"), make("plain", "cpu", seed=1)
+    for _ in range(4):
+        train_step(second, [1])
+    a, b = snapshot(first), snapshot(second)
+    mean = {key: (a[key] + b[key]) / 2 for key in a}
+    first.load_state_dict(mean)
+    assert_same_bits(
+        first, mean | {k: a[k] for k in ("t.seed", "version")} | {"t.step": b["t.step"] // 2}
+    )
+
+
+def test_a_table_is_frozen_as_any_submodule_is():
+    emb = one_table(optimizer=sl.optim.Adagrad(), frozen=True)
+    emb.t.requires_grad_(True)
+    train_step(emb, [0])
+    assert emb.t.accumulator[0].min() > 1
+    emb.t.requires_grad_(False)
+    assert not emb({"x": torch.tensor(0)})["x"].requires_grad
+
+
 def test_tables_may_have_any_names():
     def build():
         names = ["type", "train", "a", "a.b", "version", "variable", "0"]

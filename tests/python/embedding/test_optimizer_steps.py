@@ -242,3 +242,61 @@ def test_gradients_from_autograd_grad_cannot_stand_in_for_the_tables():
     (emb.variable.grad,) = torch.autograd.grad(emb({"x": torch.tensor(0)})["x"], emb.variable)
     with pytest.raises(RuntimeError, match=r"autograd.grad cannot.*loss.backward"):
         optimizer.step()
+
+
+def test_a_hook_of_the_optimizer_may_clip():
+    emb = one_weight()
+    optimizer = torch.optim.SGD(emb.parameters())
+    backward(emb, [0])
+    optimizer.step()
+    optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_value_(emb.parameters(), 2))
+    backward(emb, [0], 1000)
+    optimizer.step()
+    assert_equals(emb.table("t"), [[-3]])
+
+
+def test_a_group_with_a_rate_of_zero_stands_still():
+    assert_equals(steps_under(lambda optimizer: lambda: None, 2, rate=0)[0], [0, 0])
+
+
+def test_training_in_eval_mode_is_refused():
+    emb, dense = one_weight().eval(), nn.Linear(1, 1, dtype=torch.float64)
+    optimizer = torch.optim.SGD([*emb.parameters(), *dense.parameters()])
+
+    def step():
+        dense(emb({"x": torch.tensor(0)})["x"]).backward()
+        optimizer.step()
+
+    with pytest.raises(RuntimeError, match=r"looked up in eval mode. Call train\(\)"):
+        step()
+    emb({"x": torch.tensor(0)})  # Validating without no_grad does no harm.
+    emb.train()
+    step()
+    emb.eval().requires_grad_(False)
+    step()
+    assert emb.t.step == 1
+
+
+@pytest.mark.parametrize("holds", [False, True])
+@pytest.mark.parametrize("applies_first", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+def test_apply_gradients_beside_a_grad_scaler(holds, applies_first, fused, device):
+    emb, dense = one_weight(device=device, dtype=torch.float32), nn.Linear(1, 1, device=device)
+    optimizer = torch.optim.SGD([*dense.parameters(), *[emb.variable] * holds], fused=fused)
+    scaler = torch.amp.GradScaler(device.type)
+
+    def train():
+        for overflow in (1, torch.inf, 1) if holds and not applies_first else (1, 1):
+            optimizer.zero_grad()
+            scaler.scale(emb({"x": torch.tensor(0)})["x"] + dense.bias * overflow).backward()
+            calls = [emb.apply_gradients, lambda: scaler.step(optimizer)]
+            for call in calls if applies_first else reversed(calls):
+                call()
+            scaler.update()
+
+    if holds and not applies_first:
+        train()
+        assert_equals(emb.table("t"), [[-2]])
+    else:
+        with pytest.raises(RuntimeError, match="has not unscaled these gradients"):
+            train()

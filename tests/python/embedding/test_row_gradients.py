@@ -8,7 +8,14 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import sparseloom as sl
-from embedding_support import assert_equals, backward, one_weight, random_bags, random_ids
+from embedding_support import (
+    assert_equals,
+    backward,
+    one_table,
+    one_weight,
+    random_bags,
+    random_ids,
+)
 
 
 @pytest.fixture
@@ -91,6 +98,25 @@ def test_a_norm_that_is_written_by_hand(model, norm):
 
 
 @pytest.mark.parametrize(
+    "measure",
+    [
+        lambda g: g.abs().max(),
+        lambda g: g.data.abs().sum(),
+        lambda g: g.abs().pow(3).sum(),
+        lambda g: g.pow(4).sum(),
+        lambda g: (g.detach() * -2).abs().flatten().amax(),
+        lambda g: g.clone().mul_(3).norm(),
+        lambda g: torch.cat([g.flatten(), g.new_ones(2)]).norm(1),
+        lambda g: torch.cat([g.new_ones(2), g.flatten()]).abs().max(),
+    ],
+)
+def test_other_norms_that_are_written_by_hand(measure, device):
+    emb, gradient = one_table(device=device), torch.randn(4, 2, device=device).double() * 5
+    backward(emb, [0, 1, 2, 3], gradient)
+    assert_equals(measure(emb.variable.grad), measure(gradient))
+
+
+@pytest.mark.parametrize(
     ("edit", "gradient"),
     [
         ("p.grad.data.clamp_(-1, 1)", 1),
@@ -124,6 +150,7 @@ def test_edits_that_reach_the_rows(model, edit, gradient):
         "p.grad.copy_(p.grad.sign())",
         "torch.add(p.grad, 1, out=p.grad)",
         "p.grad = p.grad + 0.01",
+        "p.grad = p.grad.abs()",
         "p.grad = p.grad.clamp(-1, 1)",
         "p.grad.clone().clamp_(-1, 1)",
     ],
@@ -134,9 +161,13 @@ def test_edits_that_cannot_reach_the_rows_are_refused(model, edit):
     assert updated(model[0]) == -3
 
 
-def test_a_gradient_that_was_put_aside_cannot_come_back(model):
+@pytest.mark.parametrize(("clears", "adds"), [(True, False), (True, True), (False, True)])
+def test_a_gradient_that_was_put_aside_cannot_come_back(model, clears, adds):
     saved = model[0].variable.grad.clone()
-    model.zero_grad()
+    if clears:
+        model.zero_grad()
+    if adds:
+        backward(model[0], [0])
     with pytest.raises(RuntimeError, match="assigning another tensor"):
         model[0].variable.grad = saved
 

@@ -17,7 +17,7 @@ from sharding_support import (
     gather,
     train,
 )
-from sparseloom import _state_dict
+from sparseloom import _sharded_state
 
 ADAM = sl.optim.Adam(0.1)
 ROWWISE = sl.optim.RowwiseAdagrad(0.1)
@@ -40,7 +40,7 @@ def save(group, placement, folder):
     emb = build(features_with_slots(placement), ADAM, group)
     train(emb, range(2))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_state_dict, "_CHUNK_ELEMENTS", 40)
+        patch.setattr(_sharded_state, "_CHUNK_ELEMENTS", 40)
         state = get_model_state_dict(torch.nn.ModuleDict({"emb": emb}))
     dcp.save({"model": state}, checkpoint_id=folder, process_group=group)
 
@@ -48,7 +48,7 @@ def save(group, placement, folder):
 def resume(group, placement, folder):
     model = torch.nn.ModuleDict({"emb": build(features_with_slots(placement), ADAM, group, seed=7)})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_state_dict, "_CHUNK_ELEMENTS", 30)
+        patch.setattr(_sharded_state, "_CHUNK_ELEMENTS", 30)
         state = {"model": get_model_state_dict(model)}
     dcp.load(state, checkpoint_id=folder, process_group=group)
     set_model_state_dict(model, state["model"])

@@ -105,7 +105,8 @@ def test_a_sharded_table_is_not_handed_out_whole(group, placement):
 def test_no_group_inside_distributed_data_parallel(group):
     emb = build(features_of("auto"))
     wrapped = DistributedDataParallel(emb, process_group=group)
-    with pytest.raises(RuntimeError, match="each rank would train its own"):
-        wrapped(batch_of(1, group))
+    for call in (wrapped.forward, wrapped):
+        with pytest.raises(RuntimeError, match="each rank would train its own"):
+            call(batch_of(1, group))
     with torch.no_grad():
         assert wrapped(batch_of(1, group))

@@ -214,6 +214,56 @@ def test_one_ranks_part_is_not_saved_as_the_whole(group, placement):
     else:
         with pytest.raises(TypeError, match=r"only one rank's rows.*distributed\.checkpoint"):
             torch.save(state, io.BytesIO())
+        with pytest.raises(RuntimeError, match=r"only one rank's rows.*distributed\.checkpoint"):
+            state["emb.items.weight"].untyped_storage()
+
+
+def test_every_rank_may_write_a_file_of_its_own(pool):
+    pool.run(save_and_load_own_part, 3)
+
+
+def save_and_load_own_part(group):
+    model, other = (Recommender(True, seed, dist.group.WORLD, placement="rows") for seed in (0, 1))
+    file = io.BytesIO()
+    torch.save(dict(model.state_dict()), file)
+    assert b"sparseloom" not in file.getvalue()
+    other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
+    assert_same_tables(other.emb, model.emb, tolerance=0)
+
+
+def test_one_rank_may_evaluate_replicated_tables_alone(group):
+    emb, single = build_pair("replicated", group)
+    if group.rank() == 1:
+        torch.testing.assert_close(emb.eval()(batch_of(0, None)), single(batch_of(0, None)))
+        with pytest.raises(TypeError, match="must be a tensor"):
+            emb({"plain": [1]})
+    for module in (emb.train(), single):
+        train(module, range(2))
+    assert_same_tables(emb, single)
+
+
+def test_two_steps_after_two_lookups(group):
+    emb, single = build_pair("rows", group)
+    for module in (emb, single):
+        optimizer = torch.optim.SGD(module.parameters())
+        own = module.process_group
+        first, second = module(batch_of(1, own)), module(batch_of(2, None))
+        loss_of(first, own).backward()
+        optimizer.step()
+        if own is None or own.rank() == 0:
+            loss_of(second, own).backward()
+        optimizer.step()
+    assert_same_tables(emb, single)
+
+
+def test_files_at_different_steps_are_refused(group, tmp_path):
+    def make(**options):
+        return Recommender(True, 0, group, placement="rows", path=tmp_path / "t", **options)
+
+    make().emb.items.step.fill_(group.rank())
+    with pytest.raises(RuntimeError, match=r"at different steps.*accept_interrupted"):
+        make()
+    assert make(accept_interrupted=True).emb.items.step == group.rank()
 
 
 @every_placement

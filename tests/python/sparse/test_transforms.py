@@ -142,8 +142,9 @@ def test_a_tensor_times_a_matrix_is_not_taken_for_the_reverse():
     script = """
 import pytest, torch, sparseloom as sl
 A, x = sl.CSR.from_dense(torch.randn(3, 3)), torch.randn(3, 3)
-with pytest.raises(TypeError):
-    x @ A
+for eager in (x.matmul, x.mul_):
+    with pytest.raises(TypeError):
+        eager(A)
 with pytest.raises(RuntimeError):
     torch.compile(lambda: x @ A, fullgraph=True, backend="eager")()
 found = torch.compile(lambda: A @ x, fullgraph=True, backend="eager")()

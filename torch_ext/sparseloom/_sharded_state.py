@@ -1,0 +1,83 @@
+"""One rank's rows in a state dict, which must not pass for the whole table."""
+
+import functools
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
+
+from sparseloom._tables import Tables
+
+# A checkpoint is read chunk by chunk, so this bounds what a rank reads beyond its own rows.
+_CHUNK_ELEMENTS = 2**22
+_REMEDY = 'Save it with torch.distributed.checkpoint, or give the table placement="replicated".'
+
+
+def sharded_tensor(tables: Tables, name: str, rows: Tensor) -> Tensor:
+    """Shares the memory of ``rows``, which are this rank's. It does not communicate."""
+    from torch.distributed._shard import sharded_tensor as st
+
+    group, table = tables.group, tables.configs[name]
+    assert group is not None
+    step = max(_CHUNK_ELEMENTS // table.dim, 1)
+    everyones, ours = [], []
+    for rank, (first, end) in enumerate(tables.rows_by_rank[name]):
+        placement = f"rank:{dist.get_global_rank(group, rank)}/{rows.device}"
+        for start in range(first, end, step):
+            sizes = [min(step, end - start), *rows.shape[1:]]
+            everyones.append(st.ShardMetadata([start, 0][: rows.dim()], sizes, placement))
+            if rank == group.rank():
+                # DLPack gives the view a storage of its own size, which is saved without a copy.
+                chunk = from_dlpack(rows.narrow(0, start - first, sizes[0]))
+                ours.append(st.Shard(chunk, everyones[-1]))
+    size = torch.Size([table.vocabulary_size, *rows.shape[1:]])
+    metadata = st.ShardedTensorMetadata(everyones, size, st.TensorProperties(dtype=rows.dtype))
+    tensor = st.ShardedTensor._init_from_local_shards_and_global_metadata(ours, metadata, group)
+    tensor.__class__ = _sharded_rows_class()
+    return tensor
+
+
+@functools.cache
+def _sharded_rows_class() -> Any:
+    """Made when first needed, since its base is slow to import."""
+    from torch.distributed._shard.sharded_tensor import ShardedTensor
+
+    class ShardedRows(ShardedTensor):
+        """Says what to do when a tool, such as safetensors, takes it for a plain tensor."""
+
+        @classmethod
+        def __torch_function__(
+            cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            try:
+                return super().__torch_function__(func, types, args, kwargs)
+            except RuntimeError as error:
+                message = f"this state dict has only one rank's rows of a table. {_REMEDY}"
+                raise RuntimeError(message) from error
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            self.__class__ = ShardedTensor  # type: ignore[assignment]  # So files name only torch.
+            try:
+                return self.__reduce_ex__(protocol)
+            finally:
+                self.__class__ = ShardedRows
+
+    return ShardedRows
+
+
+class OneRanksPart:
+    """In a state dict's metadata, it keeps ``torch.save`` from passing a part off as the whole."""
+
+    def __init__(self, table: str):
+        self.table = table
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "OneRanksPart":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f'this state dict has only one rank\'s rows of table "{self.table}". {_REMEDY} '
+            "If every rank writes a file of its own, save dict(state_dict)."
+        )
