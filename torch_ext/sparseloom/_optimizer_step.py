@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from sparseloom._schedule import Group, rate_factor
+from sparseloom._schedule import Group, note_rate
 from sparseloom._tables import Tables
 from sparseloom._variable import Variable, all_tables, has_gradient, tables_of
 
@@ -32,7 +32,7 @@ def attach(tables: Tables, optimizer: Optimizer, follows_scheduler: bool) -> Non
         group["params"].append(tables.variable)
         if "param_names" in group:
             group["param_names"].append("variable")
-    rate_factor(optimizer, group)  # Notes the rate before a warm-up lowers it.
+    note_rate(group)  # Before a warm-up lowers it.
     loop = tables.loop
     loop.attached, loop.stepped_by = weakref.ref(optimizer), None
     loop.follows_scheduler = follows_scheduler
@@ -121,9 +121,7 @@ def _before_step(
 
 def _step(tables: Tables, optimizer: Optimizer, group: Group) -> None:
     """Leaves the variable without a gradient, so that the optimizer itself passes it over."""
-    # Checkpoints expect an entry for each parameter, and the same keys in a group at every step.
-    optimizer.state.setdefault(tables.variable, {})
-    rate_factor(optimizer, group)
+    optimizer.state.setdefault(tables.variable, {})  # Checkpoints expect one for each parameter.
     loop, reference = tables.loop, weakref.ref(optimizer)
     if loop.was_evaluated and not loop.was_looked_up:
         loop.was_evaluated = False
@@ -153,5 +151,6 @@ def _step(tables: Tables, optimizer: Optimizer, group: Group) -> None:
         is_under_a_scaler = loop.is_under_a_scaler and not was_looked_up
         tables.apply_gradients(optimizer)
         loop.updated_by, loop.is_under_a_scaler = reference, is_under_a_scaler
+    note_rate(group)
     if not was_looked_up:  # The loop applies the gradients itself, before this step.
         loop.stepped_by = reference

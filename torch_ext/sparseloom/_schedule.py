@@ -22,11 +22,22 @@ def rate_factor(optimizer: Optimizer, group: Group) -> float:
     rate = float(group["lr"])
     peak = _stated_peak(optimizer, group)
     if peak is None:
-        initial = float(group.get("initial_lr", -1))
-        peak = max(initial, group.get(_HIGHEST_RATE, 0.0), rate)
-        if peak > initial:
-            group[_HIGHEST_RATE] = peak
+        peak = max(float(group.get("initial_lr", 0)), group.get(_HIGHEST_RATE, 0.0), rate)
+        if _may_be_warming_up(optimizer, group):
+            peak = max(peak, float(optimizer.defaults.get("lr") or 0))
     return min(rate / peak, 1.0) if peak > 0 else 0.0
+
+
+def note_rate(group: Group) -> None:
+    """Also under a scheduler, so that a checkpoint finds the same keys in the group at any step."""
+    if group.get("lr") is not None:
+        group[_HIGHEST_RATE] = max(float(group["lr"]), group.get(_HIGHEST_RATE, 0.0))
+
+
+def _may_be_warming_up(optimizer: Optimizer, group: Group) -> bool:
+    """By hand, and so presumably towards the rate that the optimizer was made with."""
+    is_new_high = "initial_lr" not in group and group["lr"] > group.get(_HIGHEST_RATE, -1)
+    return is_new_high and all(each.get("lr") == group["lr"] for each in optimizer.param_groups)
 
 
 def _stated_peak(optimizer: Optimizer, group: Group) -> float | None:

@@ -57,13 +57,23 @@ def test_a_rate_that_climbs_past_its_start_never_takes_the_tables_past_theirs():
     assert_equals(steps, [0.1, 0.1, 0.1, 0.05, 0.025])
 
 
-def test_attach_notes_the_peak_of_a_warm_up_that_is_written_by_hand():
+@pytest.mark.parametrize("attach", [None, True])
+def test_a_warm_up_that_is_written_by_hand(attach):
     def warm_up(optimizer):
-        rates = iter([0, 0.05, 0.1, 0.1])
+        rates = iter([0, 0.2, 0.4, 0.4, 0.1, 0])
         optimizer.param_groups[0]["lr"] = next(rates)
         return lambda: optimizer.param_groups[0].update(lr=next(rates))
 
-    assert_equals(steps_under(warm_up, 3, attach=True)[0], [0, 0.05, 0.1])
+    assert_equals(steps_under(warm_up, 5, attach, rate=0.4)[0], [0, 0.05, 0.1, 0.1, 0.025])
+
+
+def test_a_group_with_a_lower_rate_of_its_own_is_at_its_peak():
+    emb = one_weight()
+    groups = [{"params": emb.parameters(), "lr": 0.01}, {"params": nn.Linear(1, 1).parameters()}]
+    optimizer = torch.optim.SGD(groups, 0.1)
+    backward(emb, [0])
+    optimizer.step()
+    assert_equals(emb.table("t"), [[-1]])
 
 
 def test_a_schedule_can_be_left_unfollowed():
