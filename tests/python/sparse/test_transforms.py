@@ -124,7 +124,7 @@ OPERATORS = {
 def test_operators(name, tracer, device):
     def function(*arguments):
         result = OPERATORS[name](*arguments)
-        return result.to_dense()
+        return result.to_dense() if isinstance(result, sl.CSR) else result
 
     A, B = (random_matrix((4, 4), device) for _ in range(2))
     t, x = (torch.randn(4, n, dtype=torch.float64, device=device) for n in (1, 4))
