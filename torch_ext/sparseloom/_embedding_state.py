@@ -50,7 +50,7 @@ class EmbeddingState(StateModule):
         if is_trainable and torch.is_grad_enabled() and tables.has_thawed_table():
             if self.training:
                 check_wrappers(tables, self._is_under_fsdp(), variable)
-                tables.loop.was_looked_up = True
+                tables.loop.was_looked_up, tables.loop.found_inf = True, None
             else:
                 tables.loop.was_evaluated = True
         return tables.engine, is_trainable and self.training

@@ -36,7 +36,7 @@ def attach(tables: Tables, optimizer: Optimizer, follows_scheduler: bool) -> Non
     loop = tables.loop
     loop.attached, loop.stepped_by = weakref.ref(optimizer), None
     loop.follows_scheduler = follows_scheduler
-    tables.expect_updates()
+    tables.engine.expect_updates()
 
 
 def apply_by_hand(tables: Tables) -> None:
@@ -44,7 +44,7 @@ def apply_by_hand(tables: Tables) -> None:
     if loop.found_inf is not None and loop.found_inf.item():  # The scaler has skipped this step.
         tables.engine.zero_grad(True)
     if not has_gradient(tables) and tables.group is None:
-        tables.expect_updates()
+        tables.engine.expect_updates()
         return
     if loop.is_under_a_scaler and loop.found_inf is None and has_gradient(tables):
         loop.is_under_a_scaler = False

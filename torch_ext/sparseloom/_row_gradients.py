@@ -103,7 +103,7 @@ class RowGradients(Tensor):
             return _scale(func, args, kwargs)
         if name == "_amp_foreach_non_finite_check_and_unscale_":
             for rows in found:
-                rows.tables.expect_updates()  # It may skip any number of the first steps.
+                rows.tables.engine.expect_updates()  # It may skip any number of the first steps.
                 rows.tables.loop.found_inf = args[1]
         elif getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
             _refuse_without_group(found, kwargs.get("group"))

@@ -36,7 +36,6 @@ OptimizerRef = weakref.ref[torch.optim.Optimizer]
 class Loop:
     """What a module has seen of the loop that trains it."""
 
-    expects_updates: bool = False
     follows_scheduler: bool = True
     attached: OptimizerRef | None = None
     # The rest is since the last update, and starts with who made that.
@@ -49,7 +48,6 @@ class Loop:
     found_inf: Tensor | None = None  # from the GradScaler that has unscaled the gradients
 
     def start_next_step(self) -> None:
-        self.expects_updates = True
         self.updated_by = self.stepped_by = self.found_inf = None
         self.was_updated_by_hand = self.is_under_a_scaler = False
         self.was_looked_up = self.was_evaluated = False
@@ -181,10 +179,6 @@ class Tables:
     def writing(self, names: Iterable[str]) -> AbstractContextManager[None]:
         """Around a change to these tables, so that their files show if it was cut short."""
         return writing([self.files[name].lock for name in names]) if self.files else nullcontext()
-
-    def expect_updates(self) -> None:
-        self.engine.expect_updates()
-        self.loop.expects_updates = True
 
     def group_in(self, optimizer: torch.optim.Optimizer) -> Group | None:
         """The parameter group that holds the variable."""

@@ -236,6 +236,16 @@ def test_a_grad_scaler_may_skip_many_of_the_first_steps(device):
     assert_equals(emb.table("t"), [[-1]])
 
 
+def test_a_skipped_step_does_not_drop_later_gradients(device):
+    emb = one_weight(device=device, dtype=torch.float32)
+    scaler = torch.amp.GradScaler(device.type)
+    scaler.scale(emb({"x": torch.tensor(0)})["x"] * torch.inf).backward()
+    scaler.step(torch.optim.SGD(emb.parameters()))
+    emb.apply_gradients()
+    train_step(emb, [0])
+    assert_equals(emb.table("t"), [[-1]])
+
+
 def test_a_dynamic_table_cannot_gather_ids_without_end(device):
     emb = module_of(sl.TableConfig(0, 1, name="t", dynamic=True), device=device)
     emb.apply_gradients()
