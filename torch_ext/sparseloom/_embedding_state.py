@@ -17,7 +17,7 @@ from sparseloom._state_dict import AnyAttribute, load_state
 from sparseloom._table_config import in_memory
 from sparseloom._table_module import BufferWatch, StateModule, TableModule
 from sparseloom._tables import Tables
-from sparseloom._variable import Variable, bind
+from sparseloom._variable import Variable, bind, has_gradient
 
 
 class EmbeddingState(StateModule):
@@ -51,6 +51,7 @@ class EmbeddingState(StateModule):
             if self.training:
                 check_wrappers(tables, self._is_under_fsdp(), variable)
                 tables.loop.was_looked_up, tables.loop.found_inf = True, None
+                tables.loop.is_scaled = tables.loop.is_scaled and has_gradient(tables)
             else:
                 tables.loop.was_evaluated = True
         return tables.engine, is_trainable and self.training
@@ -163,10 +164,11 @@ class EmbeddingState(StateModule):
         self._follow_loaders()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}version"] = self.version
-        group, metadata = self._tables.group, getattr(destination, "_metadata", None)
-        sharded = next(filter(self._tables.engine.is_sharded, self._tables.configs), None)
-        if sharded is not None and group and group.size() > 1 and metadata is not None:
-            metadata[prefix[:-1]]["part"] = OneRanksPart(sharded)
+        tables, metadata = self._tables, getattr(destination, "_metadata", None)
+        dynamic = (name for name, table in tables.configs.items() if table.dynamic)
+        has_peers = tables.group is not None and tables.group.size() > 1
+        if has_peers and metadata is not None and any(map(tables.engine.is_sharded, dynamic)):
+            metadata[prefix[:-1]]["part"] = OneRanksPart()
 
     def _fqn_modifiers(self) -> dict[str, str]:
         names = ["version", *(name.partition(".")[0] for name in self._tables.configs)]

@@ -1,19 +1,18 @@
 """Makes the step of any torch optimizer that holds a module's variable update its tables."""
 
 import functools
-import traceback
 import weakref
 from typing import Any
 
 from torch._compile import _disable_dynamo
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from sparseloom._observers import observe_torch
 from sparseloom._schedule import Group, note_rate
 from sparseloom._tables import Tables
-from sparseloom._variable import Variable, all_tables, has_gradient, tables_of
+from sparseloom._variable import all_tables, has_gradient, tables_in
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -24,6 +23,7 @@ _last_hooks: weakref.WeakKeyDictionary[Optimizer, RemovableHandle] = weakref.Wea
 def watch_optimizers() -> None:
     """One hook for all of them, so it reaches the optimizer inside any wrapper."""
     register_optimizer_step_pre_hook(_before_any_step)
+    observe_torch()
 
 
 def attach(tables: Tables, optimizer: Optimizer, follows_scheduler: bool) -> None:
@@ -34,7 +34,7 @@ def attach(tables: Tables, optimizer: Optimizer, follows_scheduler: bool) -> Non
             group["param_names"].append("variable")
     note_rate(group)  # Before a warm-up lowers it.
     loop = tables.loop
-    loop.attached, loop.stepped_by = weakref.ref(optimizer), None
+    loop.attached, loop.leader = weakref.ref(optimizer), None
     loop.follows_scheduler = follows_scheduler
     tables.engine.expect_updates()
 
@@ -46,43 +46,25 @@ def apply_by_hand(tables: Tables) -> None:
     if not has_gradient(tables) and tables.group is None:
         tables.engine.expect_updates()
         return
-    if loop.is_under_a_scaler and loop.found_inf is None and has_gradient(tables):
-        loop.is_under_a_scaler = False
+    if loop.is_scaled and has_gradient(tables):
         raise RuntimeError(
             "Embedding.apply_gradients: a GradScaler has not unscaled these gradients. Give the "
             "variable to the optimizer, and let scaler.step update the tables."
         )
-    leader = loop.stepped_by or loop.attached
+    leader = loop.leader or loop.attached
     tables.apply_gradients(leader() if leader else None)
-    loop.was_updated_by_hand = True
 
 
 def _held_by(optimizer: Optimizer) -> dict[Tables, Group]:
-    return {
-        tables: group
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-        if type(parameter) is Variable and (tables := tables_of(parameter)) is not None
-    }
-
-
-def _is_under_a_scaler() -> bool:
-    """A GradScaler leaves no other trace on a step that it does not unscale our gradients for."""
-    step = GradScaler.step.__code__
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is step)
-    return any(frame.f_locals["self"].is_enabled() for frame in frames)
+    return {tables: group for group in optimizer.param_groups for tables in tables_in(group)}
 
 
 @_disable_dynamo
 def _before_any_step(optimizer: Optimizer, *_: Any) -> None:
     held = _held_by(optimizer)
     for tables in all_tables():
-        is_passed_over = tables not in held and has_gradient(tables)
-        if is_passed_over:
+        if tables not in held and has_gradient(tables):
             tables.engine.note_other_step()
-        if is_passed_over or tables.loop.was_updated_by_hand:
-            tables.loop.was_updated_by_hand = False
-            tables.loop.is_under_a_scaler = _is_under_a_scaler()
     # The update comes after the optimizer's own hooks, which may clip.
     if (hook := _last_hooks.pop(optimizer, None)) is not None:
         hook.remove()
@@ -148,9 +130,8 @@ def _step(tables: Tables, optimizer: Optimizer, group: Group) -> None:
         # another that holds the variable, and may do so on one rank alone.
         updates = was_looked_up or loop.updated_by in (None, reference)
     if updates:
-        is_under_a_scaler = loop.is_under_a_scaler and not was_looked_up
         tables.apply_gradients(optimizer)
-        loop.updated_by, loop.is_under_a_scaler = reference, is_under_a_scaler
+        loop.updated_by = reference
     note_rate(group)
     if not was_looked_up:  # The loop applies the gradients itself, before this step.
-        loop.stepped_by = reference
+        loop.leader = reference

@@ -104,7 +104,7 @@ class RowGradients(Tensor):
         if name == "_amp_foreach_non_finite_check_and_unscale_":
             for rows in found:
                 rows.tables.engine.expect_updates()  # It may skip any number of the first steps.
-                rows.tables.loop.found_inf = args[1]
+                rows.tables.loop.found_inf, rows.tables.loop.is_scaled = args[1], False
         elif getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
             _refuse_without_group(found, kwargs.get("group"))
         else:

@@ -1,10 +1,12 @@
-"""The buffer of a table that is sharded, dynamic or mapped."""
+"""A table's weight, where a plain tensor could be misused."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sparseloom._state_dict import load_state, state_of
@@ -21,44 +23,65 @@ class RowsProxy(Tensor):
 
     So a moving average follows a shard, while the broadcast of a model's buffers, which wrappers
     do in C++, cannot overwrite it. It holds no memory that a table has outgrown, and sees writes.
+
+    It is the buffer of a table that is sharded, dynamic or mapped. In training it is also any
+    table's ``weight`` attribute, which stands where a parameter stood, and refuses a gradient.
     """
 
     tables: Tables
     table_name: str
+    refuses_gradient: bool
 
     @staticmethod
-    def of(tables: Tables, name: str) -> "RowsProxy":
+    def of(tables: Tables, name: str, refuses_gradient: bool = False) -> "RowsProxy":
         proxy = tables.engine.local_shard(name).new_empty(0).as_subclass(RowsProxy)
-        proxy.tables, proxy.table_name = tables, name
+        proxy.tables, proxy.table_name, proxy.refuses_gradient = tables, name, refuses_gradient
         return proxy
 
     def rows(self) -> Tensor:
         return self.tables.engine.local_shard(self.table_name)
 
+    def _rows_to_read(self) -> Tensor:
+        tables, rows = self.tables, self.rows()
+        is_frozen = tables.configs[self.table_name].frozen or not tables.variable.requires_grad
+        if self.refuses_gradient and not is_frozen:
+            rows.requires_grad_().register_hook(functools.partial(_refuse, self.table_name))
+        return rows
+
     def is_dynamic(self) -> bool:
         return self.tables.configs[self.table_name].dynamic
 
     @classmethod
+    @_disable_dynamo
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = func.__name__, kwargs or {}
-        if name == "detach" or (name == "__get__" and func.__self__ is Tensor.data):
-            return args[0]
         first = _proxies_in((args, kwargs))[0]
-        if name == "__set__" and func.__self__ is Tensor.data and _is_copy(args[1], first.rows()):
-            return None  # FSDP moves buffers so. A table goes only where its module does.
-        if name == "__set__" or getattr(func, "__module__", "") == _COLLECTIVES:
-            raise RuntimeError(CANNOT_REPLACE.format(first.table_name))
-        if name == "copy_" and args[0] is first and (state := first._state_to_copy(args[1])):
-            load_state(first.tables, state)
+        tables, table = first.tables, first.table_name
+        attribute = func.__self__ if name in ("__get__", "__set__") else None
+        if name == "detach" or (name == "__get__" and attribute is Tensor.data):
+            return RowsProxy.of(tables, table)
+        if name == "requires_grad_" or (name == "__set__" and attribute is Tensor.requires_grad):
+            tables.set_frozen(table, not (*args, kwargs.get("requires_grad", True))[1])
             return first
-        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
-            for target in _proxies_in(args[0] if args else kwargs):
-                target._prepare_write()
-        rows = first.rows()
+        if name == "__set__" and attribute is Tensor.data:
+            if tables.is_plain(table):
+                return load_state(tables, {f"{table}.weight": args[1]})
+            if _is_copy(args[1], first.rows()):
+                return None  # FSDP moves buffers so. A table goes only where its module does.
+        if name == "__set__" or getattr(func, "__module__", "") == _COLLECTIVES:
+            raise RuntimeError(CANNOT_REPLACE.format(table))
+        if name == "copy_" and args[0] is first and (state := first._state_to_copy(args[1])):
+            load_state(tables, state)
+            return first
+        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        for target in _proxies_in(args[0] if args else kwargs) if writes else ():
+            target._prepare_write()
+        rows_of = cls.rows if writes else cls._rows_to_read
+        rows = rows_of(first)
         args, kwargs = tree_map_only(
-            cls, lambda p: rows if p is first else p.rows(), (args, kwargs)
+            cls, lambda p: rows if p is first else rows_of(p), (args, kwargs)
         )
         result = func(*args, **kwargs)
         return first if result is rows else result
@@ -91,6 +114,13 @@ class RowsProxy(Tensor):
 
 
 _COLLECTIVES = "torch.distributed.distributed_c10d"
+
+
+def _refuse(table: str, _gradient: Tensor) -> NoReturn:
+    raise RuntimeError(
+        f'Embedding: the loss uses the weight of table "{table}", but only a lookup gives its rows '
+        "gradients. Look the ids up, or use weight.detach() if the table is a constant there."
+    )
 
 
 def _proxies_in(tree: Any) -> list[RowsProxy]:

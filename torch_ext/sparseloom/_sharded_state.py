@@ -12,7 +12,10 @@ from sparseloom._tables import Tables
 
 # A checkpoint is read chunk by chunk, so this bounds what a rank reads beyond its own rows.
 _CHUNK_ELEMENTS = 2**22
-_REMEDY = 'Save it with torch.distributed.checkpoint, or give the table placement="replicated".'
+_ONLY_A_PART = (
+    "this state dict has only one rank's rows of a table. Save it with "
+    'torch.distributed.checkpoint, or give the table placement="replicated".'
+)
 
 
 def sharded_tensor(tables: Tables, name: str, rows: Tensor) -> Tensor:
@@ -35,7 +38,8 @@ def sharded_tensor(tables: Tables, name: str, rows: Tensor) -> Tensor:
     size = torch.Size([table.vocabulary_size, *rows.shape[1:]])
     metadata = st.ShardedTensorMetadata(everyones, size, st.TensorProperties(dtype=rows.dtype))
     tensor = st.ShardedTensor._init_from_local_shards_and_global_metadata(ours, metadata, group)
-    tensor.__class__ = _sharded_rows_class()
+    if group.size() > 1:
+        tensor.__class__ = _sharded_rows_class()
     return tensor
 
 
@@ -44,40 +48,40 @@ def _sharded_rows_class() -> Any:
     """Made when first needed, since its base is slow to import."""
     from torch.distributed._shard.sharded_tensor import ShardedTensor
 
+    def kept(result: Any) -> Any:
+        if type(result) is ShardedTensor:
+            result.__class__ = ShardedRows
+        return result
+
     class ShardedRows(ShardedTensor):
-        """Says what to do when a tool, such as safetensors, takes it for a plain tensor."""
+        """Says what to do when pickle or safetensors takes it, or a copy, for a whole table."""
 
         @classmethod
         def __torch_function__(
             cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             try:
-                return super().__torch_function__(func, types, args, kwargs)
+                return kept(super().__torch_function__(func, types, args, kwargs))
             except RuntimeError as error:
-                message = f"this state dict has only one rank's rows of a table. {_REMEDY}"
-                raise RuntimeError(message) from error
+                raise RuntimeError(_ONLY_A_PART) from error
 
-        def __reduce_ex__(self, protocol: Any) -> Any:
-            self.__class__ = ShardedTensor  # type: ignore[assignment]  # So files name only torch.
-            try:
-                return self.__reduce_ex__(protocol)
-            finally:
-                self.__class__ = ShardedRows
+        def cpu(self, *args: Any, **kwargs: Any) -> Any:
+            return kept(super().cpu(*args, **kwargs))
+
+        def to(self, *args: Any, **kwargs: Any) -> Any:
+            return kept(super().to(*args, **kwargs))
+
+        def __reduce_ex__(self, protocol: Any) -> NoReturn:
+            raise TypeError(_ONLY_A_PART)
 
     return ShardedRows
 
 
 class OneRanksPart:
-    """In a state dict's metadata, it keeps ``torch.save`` from passing a part off as the whole."""
-
-    def __init__(self, table: str):
-        self.table = table
+    """The same refusal for a dynamic table's buckets, from a state dict's metadata."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "OneRanksPart":
         return self
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            f'this state dict has only one rank\'s rows of table "{self.table}". {_REMEDY} '
-            "If every rank writes a file of its own, save dict(state_dict)."
-        )
+        raise TypeError(_ONLY_A_PART)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from sparseloom._rows_proxy import CANNOT_REPLACE, RowsProxy
 from sparseloom._state_dict import state_of
@@ -92,16 +93,20 @@ class TableModule(StateModule):
         trains = self.training and tables.variable.requires_grad
         return trains and tables.group is None and not tables.configs[self._name].frozen
 
-    def _is_whole(self) -> bool:
-        tables = self._tables
-        return not (tables.configs[self._name].dynamic or tables.engine.is_sharded(self._name))
+    def __getattr__(self, name: str) -> Any:
+        return self._weight() if name == "weight" else super().__getattr__(name)
 
-    def _is_plain(self) -> bool:
-        return self._is_whole() and self._name not in self._tables.files
+    @_disable_dynamo
+    def _weight(self) -> Any:
+        weight: Any = self._buffers["weight"]
+        is_own = weight is self._shown["weight"] and not self._has_new_data()
+        if is_own and not weight.is_meta and self.training and torch.is_grad_enabled():
+            return RowsProxy.of(self._tables, self._name, refuses_gradient=True)
+        return weight
 
     def check_replacement(self, weight: Tensor) -> None:
         """It may be meant to be undone, as by ``torch.func.functional_call``."""
-        if not self._is_plain():
+        if not self._tables.is_plain(self._name):
             raise RuntimeError(CANNOT_REPLACE.format(self._name))
         if weight.requires_grad:
             raise RuntimeError(
@@ -123,7 +128,7 @@ class TableModule(StateModule):
             for key, tensor in state.items()
             if key not in ("version", f"{prefix}range")
         }
-        if self._is_on_meta() and not self._is_whole():
+        if self._is_on_meta() and not self._tables.is_whole(self._name):
             stored |= {key: _OfAnyLength.like(t) for key, t in stored.items() if t.dim() > 0}
         return stored
 
@@ -131,7 +136,7 @@ class TableModule(StateModule):
         """Follows the engine, and forgets what a loader has put in."""
         stored = self._stored()
         weight, shown = stored["weight"], self._shown["weight"]
-        is_proxy = not self._is_plain() and not weight.is_meta
+        is_proxy = not self._tables.is_plain(self._name) and not weight.is_meta
         self._address = 0 if is_proxy else weight.data_ptr()
         identity = weight.device, weight.dtype, self._address
         if shown is None or identity != self._identity or weight.is_meta or self._has_new_data():
@@ -146,6 +151,12 @@ class TableModule(StateModule):
 
     def _replaced(self) -> dict[str, Tensor]:
         replaced = super()._replaced()
+        if isinstance(given := replaced.get("weight"), RowsProxy):
+            if given.tables is self._tables and given.table_name == self._name:
+                self._buffers["weight"] = self._shown["weight"]
+                del replaced["weight"]
+            else:
+                replaced["weight"] = given.rows()
         if self._has_new_data() and (weight := self._shown["weight"]) is not None:
             replaced.setdefault("weight", weight)
         return replaced

@@ -40,17 +40,15 @@ class Loop:
     attached: OptimizerRef | None = None
     # The rest is since the last update, and starts with who made that.
     updated_by: OptimizerRef | None = None
-    was_updated_by_hand: bool = False
-    stepped_by: OptimizerRef | None = None
+    leader: OptimizerRef | None = None  # whose schedule the next update by hand follows
     was_looked_up: bool = False  # for training
     was_evaluated: bool = False  # in eval mode, but with grad mode on
-    is_under_a_scaler: bool = False
+    is_scaled: bool = False  # by a GradScaler that has not unscaled the gradients yet
     found_inf: Tensor | None = None  # from the GradScaler that has unscaled the gradients
 
     def start_next_step(self) -> None:
-        self.updated_by = self.stepped_by = self.found_inf = None
-        self.was_updated_by_hand = self.is_under_a_scaler = False
-        self.was_looked_up = self.was_evaluated = False
+        self.updated_by = self.leader = self.found_inf = None
+        self.was_looked_up = self.was_evaluated = self.is_scaled = False
 
 
 class Tables:
@@ -142,6 +140,12 @@ class Tables:
     def optimizer_of(self, table: TableConfig) -> optim.Optimizer:
         return self.optimizer if table.optimizer is None else table.optimizer
 
+    def is_whole(self, name: str) -> bool:
+        return not (self.configs[name].dynamic or self.engine.is_sharded(name))
+
+    def is_plain(self, name: str) -> bool:
+        return self.is_whole(name) and name not in self.files
+
     def has_thawed_table(self) -> bool:
         return not all(table.frozen for table in self.configs.values())
 
@@ -180,6 +184,10 @@ class Tables:
         """Around a change to these tables, so that their files show if it was cut short."""
         return writing([self.files[name].lock for name in names]) if self.files else nullcontext()
 
+    def follow_module(self) -> None:
+        if follow_loaders := self.follow_loaders():
+            follow_loaders()
+
     def group_in(self, optimizer: torch.optim.Optimizer) -> Group | None:
         """The parameter group that holds the variable."""
         groups = optimizer.param_groups
@@ -187,10 +195,9 @@ class Tables:
 
     def apply_gradients(self, optimizer: torch.optim.Optimizer | None) -> None:
         """At the rate that the optimizer's schedule has reached."""
-        if follow_loaders := self.follow_loaders():
-            follow_loaders()
+        self.follow_module()
         group = self.group_in(optimizer) if optimizer and self.loop.follows_scheduler else None
-        factor = 1.0 if optimizer is None or group is None else rate_factor(optimizer, group)
+        factor = 1.0 if group is None else rate_factor(group)
         optimizers = {name: self.optimizer_of(table) for name, table in self.configs.items()}
         rates = optim._next_rates(optimizers, self._step_count, factor)
         self.loop.start_next_step()

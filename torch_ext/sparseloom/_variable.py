@@ -8,6 +8,7 @@ from torch.optim.optimizer import _foreach_supported_types
 from torch.utils.hooks import RemovableHandle
 
 from sparseloom._row_gradients import CANNOT_EDIT, RowGradients, plain, plain_grad
+from sparseloom._schedule import Group
 from sparseloom._tables import Tables
 
 _tables_by_variable: WeakValueDictionary[int, Tables] = WeakValueDictionary()
@@ -60,6 +61,12 @@ def bind(parameter: Tensor, tables: Tables) -> None:
 def tables_of(variable: Tensor) -> Tables | None:
     tables = _tables_by_variable.get(id(variable))
     return tables if tables is not None and tables.variable is variable else None
+
+
+def tables_in(group: Group) -> list[Tables]:
+    """Those whose variables a parameter group holds."""
+    found = (tables_of(each) for each in group["params"] if type(each) is Variable)
+    return [tables for tables in found if tables is not None]
 
 
 def all_tables() -> list[Tables]:

@@ -238,6 +238,38 @@ def test_a_table_is_frozen_as_any_submodule_is():
     assert not emb({"x": torch.tensor(0)})["x"].requires_grad
 
 
+@pytest.mark.parametrize("kind", ["plain", "dynamic"])
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_loss_that_uses_the_weight_is_refused_unless_it_is_a_constant(kind, compiles):
+    emb, hidden = make(kind, "cpu"), torch.ones(2, requires_grad=True)
+    train_step(emb, [1, 2])
+
+    def tied():
+        return (hidden @ emb.t.weight.T).sum()
+
+    tied = torch.compile(tied, backend="aot_eager") if compiles else tied
+    assert_equals(tied(), emb.table("t").sum())
+    for loss in (tied(), emb.t.weight.square().sum()):
+        with pytest.raises(RuntimeError, match="only a lookup gives its rows gradients"):
+            loss.backward()
+    hidden.grad = None
+    (hidden @ emb.t.weight.detach().T).sum().backward()
+    emb.set_frozen("t")
+    tied().backward()
+    assert_equals(hidden.grad, 2 * emb.table("t").sum(0))
+    emb.eval()
+    assert_equals(tied(), emb.table("t").sum())
+
+
+def test_a_table_is_frozen_and_thawed_through_its_weight():
+    emb = one_weight()
+    emb.t.weight.requires_grad = False
+    assert not emb({"x": torch.tensor(0)})["x"].requires_grad
+    emb.t.weight.requires_grad_()
+    train_step(emb, [0])
+    assert_equals(emb.table("t"), [[-1]])
+
+
 def test_tables_may_have_any_names():
     def build():
         names = ["type", "train", "a", "a.b", "version", "variable", "0"]
@@ -247,6 +279,9 @@ def test_tables_may_have_any_names():
     other.load_state_dict(emb.state_dict())
     assert_same_bits(copy.deepcopy(other), emb.state_dict())
     assert [name for name, _ in emb.named_buffers()] == [f"{name}.weight" for name in emb.tables]
+    for name in ("type", "a.b"):
+        with pytest.raises(AttributeError):
+            emb.get_buffer(f"{name}.weight")
     assert other.load_state_dict({"a.b.c": 1}, strict=False).unexpected_keys == ["a.b.c"]
 
 

@@ -69,11 +69,28 @@ def test_a_warm_up_that_is_written_by_hand(attach):
 
 def test_a_group_with_a_lower_rate_of_its_own_is_at_its_peak():
     emb = one_weight()
-    groups = [{"params": emb.parameters(), "lr": 0.01}, {"params": nn.Linear(1, 1).parameters()}]
-    optimizer = torch.optim.SGD(groups, 0.1)
+    optimizer = torch.optim.SGD([{"params": emb.parameters(), "lr": 0.01}], 0.1)
     backward(emb, [0])
     optimizer.step()
     assert_equals(emb.table("t"), [[-1]])
+
+
+def test_a_cyclic_schedule_that_follows_another():
+    emb = one_weight()
+    optimizer = torch.optim.SGD(emb.parameters(), 0.1)
+    for schedule in (lambda o: lr_scheduler.StepLR(o, 9), lambda o: lr_scheduler.CyclicLR(o, 1, 4)):
+        schedule(optimizer)
+        backward(emb, [0])
+        optimizer.step()
+    assert_equals(emb.table("t"), [[-1 - optimizer.param_groups[0]["lr"] / 4]])
+
+
+def test_an_update_by_hand_follows_the_schedule_from_the_first_step():
+    emb = one_weight()
+    optimizer = torch.optim.SGD(emb.parameters(), 0.1)
+    lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)
+    train_step(emb, [0])
+    assert_equals(emb.table("t"), [[-1 / 25]])
 
 
 def test_a_schedule_can_be_left_unfollowed():
@@ -320,3 +337,14 @@ def test_apply_gradients_beside_a_grad_scaler(holds, applies_first, fused, devic
     else:
         with pytest.raises(RuntimeError, match="has not unscaled these gradients"):
             train()
+        assert_equals(emb.table("t"), [[0]])
+
+
+def test_a_grad_scaler_concerns_only_the_tables_that_its_loss_reaches():
+    scaled, other = one_weight(dtype=torch.float32), one_weight()
+    backward(other, [0])
+    torch.amp.GradScaler("cpu").scale(scaled({"x": torch.tensor(0)})["x"]).backward()
+    other.apply_gradients()
+    scaled.zero_grad()
+    train_step(scaled, [0])
+    assert scaled.table("t") == other.table("t") == -1

@@ -182,6 +182,18 @@ def maximizing(model, optimizer, batches):
     one_pass(model, optimizer, batches)
 
 
+def a_compiled_step_that_clips(model, optimizer, batches):
+    @torch.compile(backend="eager")
+    def step():
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+
+    for batch in batches:
+        optimizer.zero_grad()
+        model(batch).backward()
+        step()
+
+
 def a_compiled_step(model, optimizer, batches):
     step = torch.compile(optimizer.step, backend="eager")
     for batch in batches:
@@ -228,7 +240,8 @@ LOOPS = (
     "a_backward_for_each_feature zero_grad_between_passes gradient_of_other_inputs clipping "
     "gradient_of_all_parameters offloading checkpointing closure scheduler "
     "resuming_after_a_cut_in_the_rate clipping_by_torch clamping_by_torch maximizing "
-    "converting_before_the_step applying_before_the_step applying_after_the_step a_compiled_step"
+    "converting_before_the_step applying_before_the_step applying_after_the_step a_compiled_step "
+    "a_compiled_step_that_clips"
 )
 
 

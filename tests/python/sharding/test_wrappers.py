@@ -1,7 +1,7 @@
 """Tables under torch's wrappers for several ranks train as in one process, or are refused."""
 
 import io
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
@@ -200,6 +200,13 @@ def test_fully_shard(group, has_group, ignores, starts_on):
             fit(model, group)
 
 
+def test_the_fsdp_wrapper_class_is_refused(group):
+    model = Recommender(True, 0, group)
+    wrapped = FullyShardedDataParallel(model, group, device_id=torch.device("cpu"))
+    with pytest.raises(RuntimeError, match="FSDP does not reach the tables"):
+        fit(wrapped, group)
+
+
 def test_ranks_with_different_rates_are_refused(group):
     emb = build(features_of("replicated"), sl.optim.SGD(lambda: 0.1 + group.rank()), group)
     with pytest.raises(RuntimeError, match=r"same learning rates.*rank 1 differs"):
@@ -209,27 +216,17 @@ def test_ranks_with_different_rates_are_refused(group):
 @every_placement
 def test_one_ranks_part_is_not_saved_as_the_whole(group, placement):
     state = Recommender(True, 0, group, placement=placement).state_dict()
-    torch.save(dict(state), io.BytesIO())
-    if placement == "replicated":
-        torch.save(state, io.BytesIO())
-    else:
-        with pytest.raises(TypeError, match=r"only one rank's rows.*distributed\.checkpoint"):
-            torch.save(state, io.BytesIO())
-        with pytest.raises(RuntimeError, match=r"only one rank's rows.*distributed\.checkpoint"):
-            state["emb.items.weight"].untyped_storage()
-
-
-def test_every_rank_may_write_a_file_of_its_own(pool):
-    pool.run(save_and_load_own_part, 3)
-
-
-def save_and_load_own_part(group):
-    model, other = (Recommender(True, seed, dist.group.WORLD, placement="rows") for seed in (0, 1))
-    file = io.BytesIO()
-    torch.save(dict(model.state_dict()), file)
-    assert b"sparseloom" not in file.getvalue()
-    other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
-    assert_same_tables(other.emb, model.emb, tolerance=0)
+    dynamic = Recommender(True, 0, group, placement=placement, dynamic=True, initializer=None)
+    for save in (
+        lambda: torch.save(state, io.BytesIO()),
+        lambda: torch.save(dict(state), io.BytesIO()),
+        lambda: torch.save({key: each.detach().cpu() for key, each in state.items()}, io.BytesIO()),
+        lambda: torch.save(dynamic.state_dict(), io.BytesIO()),
+        state["emb.items.weight"].untyped_storage,
+    ):
+        refusal = pytest.raises((TypeError, RuntimeError), match=r"one rank's rows.*checkpoint")
+        with nullcontext() if placement == "replicated" else refusal:
+            save()
 
 
 def test_one_rank_may_evaluate_replicated_tables_alone(group):
