@@ -34,6 +34,18 @@ class Workspace:
         assert returned == status, self.stderr
         return stdout
 
+    def init(self, frame, *flags, status=0):
+        """The config for the label y, or the message if `status` is not 0."""
+        frame.to_csv("data.csv", index=False)
+        stdout = self.run("init", "data.csv", "--label", "y", *flags, status=status)
+        return json.loads(stdout) if status == 0 else self.stderr
+
+    def train(self, config, *flags, run="run"):
+        """The metrics. `config` is a dict or a file."""
+        if isinstance(config, dict):
+            config = self.write("config.json", json.dumps(config))
+        return json.loads(self.run("train", config, "--out", run, *flags))
+
     def configure(self, features, tables=None, loss="binary_cross_entropy", **data):
         names = {feature["table"] for feature in features.values() if "table" in feature}
         config = {

@@ -7,6 +7,7 @@ write its interface.cpp by hand. The folders that are there must never change.
 import inspect
 import json
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -126,14 +127,46 @@ def freeze_library(folder):
     )
 
 
-def freeze_run(folder, ranks=1):
+def untidy_clicks(count, seed):
+    """With the spellings that a run must go on reading as it was trained to."""
+    pick = random.Random(seed).choice
+    return [
+        {
+            "user": ["7", "7.0", "8.0", "9", "NA", "Zoë"][i % 6],
+            "item": pick(["1", "1.00", "2.50", "None", ""]),
+            "seen": pick(["1|NA", "2.50", "-", "1.0|1"]),
+            "price": pick([0.7, 0.8, 1.5, "?"]),
+            "at": 1_700_000_000_000 + 3_600_001 * i,
+            "local": f"2024-01-0{pick('123')}T{pick(['01', '23'])}:00+05:00",
+            "weight": pick([0, 1, 2]),
+            "clicked": pick(["Y", "T", "NULL"] if i % 2 else ["N", "F", "no"]),
+        }
+        for i in range(count)
+    ]
+
+
+def untidy_config():
+    config = click_config()
+    config["data"].update(time="at", weight="weight", skip_unlabeled=True)
+    config["tables"].update(hashed={"dim": 4, "hash_buckets": 16}, others={"dim": 4})
+    config["features"].update(
+        hashed={"column": "user", "table": "hashed"},
+        past={"type": "history", "column": "item", "user": "user", "table": "items"},
+        local={"type": "date", "table": "others"},
+        band={"type": "buckets", "column": "price", "table": "others"},
+    )
+    config["model"][0]["inputs"] = list(config["features"])
+    return config
+
+
+def freeze_run(folder, ranks=1, rows=clicks, configure=click_config):
     """Made in /tmp/example, since a run records where its data was."""
     origin = Path("/tmp/example")
     origin.mkdir()
     os.chdir(origin)
-    write_csv("train.csv", clicks(200, seed=0))
-    write_csv("test.csv", clicks(40, seed=1))
-    config = click_config()
+    write_csv("train.csv", rows(200, seed=0))
+    write_csv("test.csv", rows(40, seed=1))
+    config = configure()
     launcher = [EXECUTABLE]
     if ranks > 1:
         config["tables"]["users"]["placement"] = "rows"
@@ -161,3 +194,4 @@ if __name__ == "__main__":
     freeze_library(release)
     freeze_run(release)
     freeze_run(release / "sharded", ranks=2)
+    freeze_run(release / "untidy", rows=untidy_clicks, configure=untidy_config)

@@ -57,7 +57,7 @@ def test_a_pickled_module_goes_on(release):
     torch.testing.assert_close(found, torch.load("expected.pt")["activations"])
 
 
-@pytest.fixture(params=[".", "sharded"])
+@pytest.fixture(params=[".", "sharded", "untidy"])
 def run(request, release, monkeypatch):
     monkeypatch.chdir(request.param)
     return release / request.param
@@ -66,6 +66,12 @@ def run(request, release, monkeypatch):
 def test_a_run_predicts_what_it_did(run):
     expected = [float(row["prediction"]) for row in read_csv("predictions.csv")]
     assert sl.load("run").predict("test.csv").tolist() == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_stored_history_takes_any_spelling_of_time(release):
+    rows, run = read_csv("untidy/test.csv"), sl.load("untidy/run")
+    in_seconds = [row | {"at": int(row["at"]) / 1000} for row in rows]
+    assert torch.equal(run.predict(in_seconds), run.predict("untidy/test.csv"))
 
 
 def test_a_run_resumes(run):

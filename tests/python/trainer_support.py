@@ -104,6 +104,10 @@ class Project:
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
         return subprocess.Popen([EXECUTABLE, *arguments], **options)
 
+    def hide_no_ids(self):
+        for table in self.config["tables"].values():
+            table["unseen_rate"] = 0
+
     def save_config(self):
         (self.folder / "config.json").write_text(json.dumps(self.config))
 

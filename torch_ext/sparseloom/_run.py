@@ -23,7 +23,8 @@ class Run:
     """The best model of a run folder; see :func:`load`.
 
     ``data`` is a file, folder or glob, a pandas DataFrame, a pyarrow Table, a dict of columns or a
-    list of dicts. A mistake in it raises ValueError. Results are on the CPU.
+    list of dicts. A mistake in it raises ValueError. Results are on the CPU. ``encoding`` is
+    that of a text file, if it is not that of the training files.
     """
 
     def __init__(self, folder: Path, device: str | torch.device = "auto") -> None:
@@ -38,25 +39,37 @@ class Run:
             )
         weakref.finalize(self, library().sparseloom_close, self._handle)
 
-    def predict(self, data: Any, edges: Path = "") -> torch.Tensor | list[str]:
+    def predict(
+        self, data: Any, edges: Path = "", *, encoding: str = ""
+    ) -> torch.Tensor | list[str]:
         """A number or a probability for each row, or a list of class labels."""
         with self._files(data) as (source, output):
-            checked(library().sparseloom_predict(self._handle, source, os.fsencode(edges), output))
+            checked(
+                library().sparseloom_predict(
+                    self._handle, source, encoding.encode(), os.fsencode(edges), output
+                )
+            )
             column = _read(output)["prediction"]
         return column.to_pylist() if column.type == "string" else _tensor(column.combine_chunks())
 
-    def evaluate(self, data: Any, edges: Path = "") -> dict[str, float | None]:
-        """The metrics on labelled rows."""
+    def evaluate(
+        self, data: Any, edges: Path = "", *, split: str = "", encoding: str = ""
+    ) -> dict[str, float | None]:
+        """The metrics on labelled rows; if those have splits, on the test rows or on ``split``."""
         with self._files(data) as (source, _):
-            status = library().sparseloom_evaluate(self._handle, source, os.fsencode(edges))
+            status = library().sparseloom_evaluate(
+                self._handle, source, encoding.encode(), os.fsencode(edges), split.encode()
+            )
             return json.loads(checked(status))
 
-    def recommend(self, data: Any, k: int = 10) -> dict[str, list[Any]]:
+    def recommend(self, data: Any, k: int = 10, *, encoding: str = "") -> dict[str, list[Any]]:
         """A two-tower model's best items for each row, as the columns row, rank, item and score."""
         if not 0 < k < 2**31:
             raise ValueError(f"k must be a positive 32-bit integer, but is {k}")
         with self._files(data) as (source, output):
-            checked(library().sparseloom_recommend(self._handle, source, k, output))
+            checked(
+                library().sparseloom_recommend(self._handle, source, encoding.encode(), k, output)
+            )
             return _read(output).to_pydict()
 
     def table(self, name: str) -> tuple[list[str], torch.Tensor]:
@@ -113,7 +126,7 @@ def _as_column(values: Any) -> Any:
         values = values.tolist()
     try:
         return pa.array(values, from_pandas=True)
-    except (OverflowError, pa.ArrowException):  # Long ids, or mixed types. Cells are text anyway.
+    except (OverflowError, pa.ArrowException):  # Long ids, or mixed types, which text can hold.
         return [_as_text(value) for value in values]
 
 

@@ -11,6 +11,7 @@
 #include "training/config/load.h"
 #include "training/data/init.h"
 #include "training/data/preview.h"
+#include "training/loop/check.h"
 #include "training/loop/predictor.h"
 #include "training/loop/settings.h"
 #include "training/loop/spin_governor.h"
@@ -27,29 +28,42 @@ Request request_of(const Arguments& arguments) {
   return {.data = arguments.value("data"),
           .edges = arguments.value("edges"),
           .output = arguments.value("output"),
-          .copy_columns = arguments.list("copy")};
+          .copy_columns = arguments.list("copy"),
+          .encoding = arguments.value("encoding"),
+          .split = arguments.value("split")};
+}
+
+std::vector<std::string> overrides_of(const Arguments& arguments) {
+  std::vector<std::string> overrides = arguments.values("set");
+  if (arguments.has("encoding")) {
+    overrides.push_back("data.encoding=" + Node(arguments.value("encoding")).dump());
+  }
+  return overrides;
 }
 
 void run_init(const Arguments& arguments) {
-  const std::string text = initial_config({.file = arguments.operand,
-                                           .label = arguments.value("label"),
-                                           .ignore = arguments.values("ignore"),
-                                           .test = arguments.value("test"),
-                                           .columns = arguments.values("columns"),
-                                           .overrides = arguments.values("set")});
-  if (!arguments.values("set").empty()) {
-    check_keys(parse_json(text, "--set"));
+  const InitialConfig initial = initial_config({.file = arguments.operand,
+                                                .label = arguments.value("label"),
+                                                .ignore = arguments.values("ignore"),
+                                                .keep = arguments.values("keep"),
+                                                .test = arguments.value("test"),
+                                                .columns = arguments.values("columns"),
+                                                .overrides = overrides_of(arguments)});
+  check_keys(initial.config);
+  if (initial.saw_all_rows) {
+    // Reading the rows as `train` will finds what only a --set or another file can mend.
+    const Dataset rows(initial.config, task_of(initial.config));
   }
-  std::cout << text;
+  std::cout << initial.text();
 }
 
 void run_check(const Arguments& arguments) {
-  std::cout << check_config(load_config(arguments.operand, arguments.values("set")));
+  std::cout << check_config(load_config(arguments.operand, overrides_of(arguments)));
 }
 
 void run_preview(const Arguments& arguments) {
   const int64_t rows = arguments.positive_integer("rows", 5);
-  const Node config = load_config(arguments.operand, arguments.values("set"));
+  const Node config = load_config(arguments.operand, overrides_of(arguments));
   preview_rows(Dataset(config, task_of(config)), rows, std::cout);
 }
 
@@ -61,20 +75,13 @@ void run_train(const Arguments& arguments) {
   const Start start = arguments.has("resume")      ? Start::kResume
                       : arguments.has("overwrite") ? Start::kOverwrite
                                                    : Start::kNew;
-  std::cout << train(load_config(file, arguments.values("set")),
+  std::cout << train(load_config(file, overrides_of(arguments)),
                      {arguments.value("out", "runs" / file.stem())}, start, arguments.ranks);
 }
 
 void run_eval(const Arguments& arguments) {
   const SpinGovernor governor;
-  const Node::Names splits = {"train", "valid", "test"};
-  const std::string name = arguments.value("split", "test");
-  const auto found = std::ranges::find(splits, name);
-  if (found == splits.end()) {
-    throw UserError("--split: unknown split ", quote(name), suggest(name, splits));
-  }
-  const auto split = static_cast<Split>(found - splits.begin());
-  std::cout << open_run(arguments).evaluate(request_of(arguments), split).json().dump() << "\n";
+  std::cout << open_run(arguments).evaluate(request_of(arguments)).json().dump() << "\n";
 }
 
 void run_predict(const Arguments& arguments) {
@@ -119,6 +126,8 @@ const std::vector<Command>& all_commands() {
   constexpr Flag kCopy{"copy", "COLUMNS", "input columns to repeat in the output, with commas",
                        Use::repeated};
   constexpr Flag kEdges{"edges", "FILE", "for a graph: other edges than those of training"};
+  constexpr Flag kEncoding{"encoding", "NAME",
+                           "of text files that are not UTF-8, such as WINDOWS-1252"};
   constexpr Flag kDevice{"device", "DEVICE", "auto (the default), cpu, cuda or cuda:N"};
 
   static const std::vector<Command> commands = {
@@ -127,24 +136,27 @@ const std::vector<Command>& all_commands() {
        "Prints a working config for a data file.",
        {{"label", "COLUMN", "the column to predict", Use::required},
         {"ignore", "COLUMNS", "columns to leave out, with commas", Use::repeated},
+        {"keep", "COLUMNS", "suspect columns to use anyway, with commas; * for all", Use::repeated},
         {"test", "FILE", "rows for the final figures"},
         {"columns", "NAMES", "the columns of a file without a header, with commas", Use::repeated},
-        kSet},
+        kSet,
+        kEncoding},
        run_init},
       {"check",
        "CONFIG",
        "Checks a config against its data, and describes the model.",
-       {kSet},
+       {kSet, kEncoding},
        run_check},
       {"preview",
        "CONFIG",
        "Prints rows as the model will see them, as JSON Lines.",
-       {kSet, {"rows", "COUNT", "how many of each split; 5 by default"}},
+       {kSet, kEncoding, {"rows", "COUNT", "how many of each split; 5 by default"}},
        run_preview},
       {"train",
        "CONFIG",
        "Trains a model into a run folder, and prints its metrics.",
        {kSet,
+        kEncoding,
         {"out", "RUN", "the run folder; runs/ and the config's name by default"},
         {"resume", nullptr, "goes on from the folder's checkpoint, if it has one"},
         {"overwrite", nullptr, "replaces the run in the folder"}},
@@ -154,13 +166,14 @@ const std::vector<Command>& all_commands() {
        "Prints a run's metrics on labelled rows, as JSON.",
        {kData,
         kEdges,
-        {"split", "SPLIT", "for a graph: train, valid or test (the default)"},
+        {"split", "SPLIT", "for rows that have splits: train, valid or test (the default)"},
+        kEncoding,
         kDevice},
        run_eval},
       {"predict",
        "RUN",
        "Writes a prediction for each row, in order.",
-       {kData, kOutput, kCopy, kEdges, kDevice},
+       {kData, kOutput, kCopy, kEdges, kEncoding, kDevice},
        run_predict},
       {"recommend",
        "RUN",
@@ -169,6 +182,7 @@ const std::vector<Command>& all_commands() {
         kOutput,
         {"k", "COUNT", "items for each row; the loss's k by default"},
         kCopy,
+        kEncoding,
         kDevice},
        run_recommend},
       {"export",

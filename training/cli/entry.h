@@ -17,10 +17,12 @@ struct sparseloom_run;
 
 int sparseloom_open(const char* folder, const char* device, sparseloom_run** run);
 void sparseloom_close(sparseloom_run* run);
-/// `edges` may be empty. The message is the metrics as JSON.
-int sparseloom_evaluate(sparseloom_run* run, const char* data, const char* edges);
-int sparseloom_predict(sparseloom_run* run, const char* data, const char* edges,
-                       const char* output);
-int sparseloom_recommend(sparseloom_run* run, const char* data, int k, const char* output);
+/// `encoding`, `edges` and `split` may be empty. The message is the metrics as JSON.
+int sparseloom_evaluate(sparseloom_run* run, const char* data, const char* encoding,
+                        const char* edges, const char* split);
+int sparseloom_predict(sparseloom_run* run, const char* data, const char* encoding,
+                       const char* edges, const char* output);
+int sparseloom_recommend(sparseloom_run* run, const char* data, const char* encoding, int k,
+                         const char* output);
 int sparseloom_export(sparseloom_run* run, const char* table, const char* output);
 }

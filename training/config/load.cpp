@@ -1,6 +1,7 @@
 #include "training/config/load.h"
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <charconv>
 #include <cstring>
@@ -13,7 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t kMaxBytes = 1 << 20;
+constexpr size_t kMaxBytes = 16 << 20;
 constexpr int kMaxDepth = 32;
 constexpr size_t kMaxKeys = 10'000;
 
@@ -62,9 +63,6 @@ class StructureCheck {
 };
 
 Json parse(std::string_view text, const std::string& origin) {
-  if (text.size() > kMaxBytes) {
-    throw UserError(origin, ": larger than the limit of ", kMaxBytes >> 20, " MiB");
-  }
   if (text.find('\0') != std::string_view::npos) {
     throw UserError(origin, ": is not UTF-8 text; save it as UTF-8");
   }
@@ -81,12 +79,15 @@ Json parse(std::string_view text, const std::string& origin) {
 
 std::string read_file(const fs::path& file) {
   std::ifstream stream(file, std::ios::binary);
-  std::string text(kMaxBytes + 1, '\0');
-  stream.read(text.data(), static_cast<std::streamsize>(text.size()));
+  std::string text;
+  for (std::array<char, 1 << 16> part{}; stream.read(part.data(), part.size()).gcount() > 0;) {
+    if (text.append(part.data(), stream.gcount()).size() > kMaxBytes) {
+      throw UserError(file.string(), ": larger than the limit of ", kMaxBytes >> 20, " MiB");
+    }
+  }
   if (!stream.is_open() || stream.bad()) {
     throw UserError("cannot read ", file.string(), ": ", std::strerror(errno));
   }
-  text.resize(stream.gcount());
   return text;
 }
 

@@ -18,7 +18,7 @@ Node load_config(const std::filesystem::path& file, const std::vector<std::strin
 Node with_overrides(Json config, const std::vector<std::string>& overrides);
 
 /// Parses JSON that may have comments and a byte-order mark. Refuses duplicate keys, and text past
-/// the limits of size and nesting. Errors start with `origin`.
+/// the limit of nesting. Errors start with `origin`.
 Node parse_json(std::string_view text, const std::string& origin);
 
 }  // namespace sparseloom::training

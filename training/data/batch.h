@@ -22,7 +22,8 @@ struct Batch {
   int64_t size = 0;
   int64_t whole_size = size;            ///< with the rows that other ranks hold
   std::vector<FeatureValues> features;  ///< in the order of Schema::features
-  /// [size]: int64 classes for kMulticlass, else float32. Undefined when labels are not read.
+  /// [size]: int64 classes for kMulticlass, float64 for kRegression, else float32. Undefined when
+  /// labels are not read.
   at::Tensor labels;
   at::Tensor weights;  ///< float32 [size]; undefined without `data.weight` or without labels
   std::vector<std::vector<std::string>> copied;  ///< [column][row], for ReadOptions::copy_columns
@@ -41,8 +42,8 @@ struct Graph {
   Batch nodes;              ///< a node without a label has 0 there
   at::Tensor edge_index;    ///< int64 [2, edges]: sources, then targets; unsorted, may repeat
   at::Tensor edge_weights;  ///< float32 [edges]; ones when the file has none
-  /// int64 positions of the labelled nodes, indexed by Split. In a graph from Encoder::read_graph,
-  /// the split column decides if the file has one; otherwise all labelled nodes are kTest.
+  /// int64 positions of the labelled nodes, indexed by Split. From Encoder::read_graph, those that
+  /// were asked for are under kTest.
   std::array<at::Tensor, 3> split_nodes;
 };
 

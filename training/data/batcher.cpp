@@ -109,10 +109,15 @@ bool Batcher::advance() {
 
 std::optional<Rows> Batcher::next() {
   Rows batch;
+  places_.clear();
   for (whole_size_ = 0; whole_size_ < batch_size_ && (used_ < gathered_end_ || advance());) {
     const size_t count = std::min<size_t>(gathered_end_ - used_, batch_size_ - whole_size_);
-    const int64_t own = count - std::ranges::count(std::span(window_.order).subspan(used_, count),
-                                                   Window::kElsewhere);
+    for (size_t i = 0; i < count; ++i) {
+      if (window_.order[used_ + i] != Window::kElsewhere) {
+        places_.push_back(static_cast<int32_t>(whole_size_ + i));
+      }
+    }
+    const int64_t own = std::ssize(places_) - batch.size;
     if (own > 0) {
       batch.append(gathered_, positions_between(next_gathered_, next_gathered_ + own));
     }

@@ -29,6 +29,8 @@ class Batcher {
   std::optional<Rows> next();
   /// Of the latest batch, on all ranks together.
   int64_t whole_size() const { return whole_size_; }
+  /// Where this rank's rows are in that whole batch.
+  std::span<const int32_t> places() const { return places_; }
 
  private:
   /// Moves on to the next rows of the window, or of the next window; false at the end.
@@ -37,6 +39,7 @@ class Batcher {
   WindowSource source_;
   int64_t batch_size_;
   int64_t whole_size_ = 0;
+  std::vector<int32_t> places_;
   Window window_;
   /// Positions in the window's order: the next to use, and the end of those that were gathered.
   size_t used_ = 0;

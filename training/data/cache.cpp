@@ -2,6 +2,10 @@
 // and a pass over that file applies it.
 #include "training/data/cache.h"
 
+#include <sys/stat.h>
+
+#include <set>
+
 #include "training/data/files/paths.h"
 #include "training/data/graph.h"
 #include "training/data/learner.h"
@@ -11,6 +15,38 @@ namespace sparseloom::training {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// A row that is trained on cannot say how the model does on new ones.
+void refuse_shared_files(const DataSpec& spec) {
+  std::set<std::pair<dev_t, ino_t>> in_training;
+  for (size_t split = 0; split < spec.splits.size(); ++split) {
+    for (const fs::path& file : input_files(spec.splits[split].files)) {
+      struct stat status{};
+      if (::stat(file.c_str(), &status) != 0 || status.st_size == 0) {
+        continue;
+      }
+      if (split == 0) {
+        in_training.emplace(status.st_dev, status.st_ino);
+      } else if (in_training.contains({status.st_dev, status.st_ino})) {
+        throw UserError(
+            "data.", kSplitNames[split], ": ", file.string(), " is among the files of ",
+            "data.train too; move it, or name the training files with a list or a glob");
+      }
+    }
+  }
+}
+
+std::string digest_pretrained(const DataSpec& spec) {
+  std::string digest;
+  for (const TableSpec& table : spec.tables) {
+    try {
+      digest += table.pretrained.empty() ? "-" : digest_files({table.pretrained});
+    } catch (const UserError& error) {
+      throw UserError("tables.", table.name, ".pretrained: ", error.what());
+    }
+  }
+  return digest;
+}
 
 /// An id feature whose column holds lists is a bag.
 void find_list_columns(DataSpec& spec) {
@@ -87,7 +123,8 @@ class ParsedRows {
   /// Shows all rows to `learner`, which takes a pass of its own if splits are yet to be drawn.
   ParsedRows(Encoding& encoding, Sightings& sightings, Learner& learner, const fs::path& folder)
       : file_(RecordFile::create(folder)), splitter_(encoding.spec) {
-    RowParser parser(encoding, encoding.spec.splits[0].files, {.sightings = &sightings});
+    RowParser parser(encoding, encoding.spec.splits[0].files,
+                     {.role = FileRole::kTraining, .sightings = &sightings});
     for (Prefetcher<Rows> blocks([&] { return parser.next(); }); const auto rows = blocks.next();) {
       splitter_.count(*rows);
       places_.push_back(file_.append(*rows));
@@ -97,7 +134,8 @@ class ParsedRows {
     }
     splitter_.plan();
     encoding.nodes = std::move(parser.nodes());
-    encoding.conventions = parser.conventions();
+    encoding.conventions = parser.quantities().conventions();
+    encoding.clock = parser.quantities().clock();
     if (splitter_.holds_out_rows()) {
       for (auto again = blocks([](Rows&) {}, /*is_last_pass=*/false);
            const auto rows = again.next();) {
@@ -134,7 +172,8 @@ class ParsedRows {
 };
 
 void add_training_files(Encoding& encoding, ChunkWriter& writer, const fs::path& folder) {
-  Sightings sightings{std::vector<Vocabulary>(encoding.spec.tables.size())};
+  Sightings sightings{std::vector<Vocabulary>(encoding.spec.tables.size()),
+                      ClassFinder(encoding.spec.label.task)};
   Learner learner(encoding);
   const ParsedRows parsed(encoding, sightings, learner, folder);
   if (encoding.spec.graph) {
@@ -150,12 +189,20 @@ void add_training_files(Encoding& encoding, ChunkWriter& writer, const fs::path&
   }
 }
 
+void add_learned_files(const Encoding& encoding, ChunkWriter& writer) {
+  SplitRows parsed(encoding, encoding.spec.splits[0].files, {.role = FileRole::kTraining});
+  while (std::optional<Rows> rows = parsed.next()) {
+    encoding.encode(*rows);
+    writer.add(std::move(*rows));
+  }
+}
+
 void add_held_out_files(const Encoding& encoding, Split split, ChunkWriter& writer) {
   const std::vector<std::string>& files = encoding.spec.splits[static_cast<size_t>(split)].files;
   if (files.empty()) {
     return;
   }
-  RowParser parser(encoding, files, {});
+  RowParser parser(encoding, files, {.role = FileRole::kHeldOut});
   std::optional<Rows> rows = parser.next();
   if (!rows) {
     throw UserError("data.", kSplitNames[static_cast<size_t>(split)], ": ", files[0],
@@ -199,12 +246,23 @@ Rows Cache::read(const Chunk& chunk) const {
   return result;
 }
 
-Cache build_cache(DataSpec spec, const fs::path& folder) {
-  find_list_columns(spec);
-  const auto encoding = std::make_shared<Encoding>(std::move(spec));
+Cache build_cache(DataSpec spec, const fs::path& folder, const Encoding* learned) {
+  const auto encoding =
+      learned != nullptr ? std::make_shared<Encoding>(*learned) : std::make_shared<Encoding>(spec);
   Cache cache{RecordFile::create(folder), encoding};
   ChunkWriter writer(cache);
-  add_training_files(*encoding, writer, folder);
+  if (learned != nullptr) {
+    for (size_t i = 0; i < spec.features.size(); ++i) {
+      spec.features[i].info = learned->spec.features.at(i).info;
+    }
+    encoding->spec = std::move(spec);  // The files may have moved.
+    add_learned_files(*encoding, writer);
+  } else {
+    refuse_shared_files(spec);
+    find_list_columns(encoding->spec);
+    encoding->pretrained = digest_pretrained(spec);
+    add_training_files(*encoding, writer, folder);
+  }
   add_held_out_files(*encoding, Split::kValid, writer);
   add_held_out_files(*encoding, Split::kTest, writer);
   writer.finish();
@@ -212,9 +270,8 @@ Cache build_cache(DataSpec spec, const fs::path& folder) {
 }
 
 Cache open_cache(DataSpec spec, const CacheOptions& options) {
-  const auto& [folder, fingerprint, role] = options;
-  constexpr int kRevision = 1;  // of the rules that turn text into ids and numbers
-  std::string key = concat(kRevision, " ", static_cast<int>(spec.label.task), spec.settings);
+  const auto& [folder, fingerprint, role, learned] = options;
+  std::string key = concat("1 ", static_cast<int>(spec.label.task), spec.settings);
   for (const auto& [name, digest] : fingerprint) {
     key += concat(" ", name, "=", digest);
   }
@@ -228,13 +285,20 @@ Cache open_cache(DataSpec spec, const CacheOptions& options) {
   }
   if (fs::exists(path)) {
     try {
-      return verified(load_cache(path, key));
+      Cache cache = load_cache(path, key);
+      const Encoding& stored = *cache.encoding;
+      if (stored.spec.spelling.is_format_1 != spec.spelling.is_format_1 ||
+          (learned ? stored.identity != learned->identity
+                   : stored.pretrained != digest_pretrained(spec))) {
+        throw UserError(path.string(), " was made for another run");
+      }
+      return verified(std::move(cache));
     } catch (const UserError& reason) {
       note(concat(reason.what(), "; rebuilding the cache"));
     }
   }
   fs::create_directories(folder);
-  Cache cache = build_cache(std::move(spec), folder);
+  Cache cache = build_cache(std::move(spec), folder, learned.get());
   cache.file.append(key, cache.encoding->save(cache.file), cache.chunks, cache.rows);
   cache.file.publish(path, /*durable=*/role == CacheRole::kWriter);
   return cache;

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <string>
 
 namespace sparseloom::training {
@@ -17,10 +18,14 @@ enum class CacheRole {
   kReader,  ///< opens the writer's, and needs no data file
 };
 
+struct Encoding;
+
 struct CacheOptions {
   std::filesystem::path folder;
   Fingerprint fingerprint;
   CacheRole role = CacheRole::kAlone;
+  /// What a run that is resumed has learned already, from the same data.
+  std::shared_ptr<const Encoding> learned;
 };
 
 }  // namespace sparseloom::training

@@ -9,7 +9,9 @@
 #include "training/data/batcher.h"
 #include "training/data/files/partitions.h"
 #include "training/data/graph.h"
-#include "training/data/parser.h"
+#include "training/data/pretrained_file.h"
+#include "training/data/splitter.h"
+#include "training/data/unseen.h"
 
 namespace sparseloom::training {
 namespace {
@@ -49,8 +51,9 @@ Batch to_batch(Rows rows, const DataSpec& spec, bool with_labels, bool pinned) {
   }
   if (with_labels && !spec.label.column.empty()) {
     std::ranges::replace_if(rows.labels, [](double label) { return std::isnan(label); }, 0.0);
-    batch.labels = spec.label.task == Task::kMulticlass ? to_tensor<int64_t>(rows.labels, pinned)
-                                                        : to_tensor<float>(rows.labels, pinned);
+    batch.labels = spec.label.task == Task::kMulticlass   ? to_tensor<int64_t>(rows.labels, pinned)
+                   : spec.label.task == Task::kRegression ? to_tensor<double>(rows.labels, pinned)
+                                                          : to_tensor<float>(rows.labels, pinned);
   }
   if (with_labels && !spec.weight_column.empty()) {
     batch.weights = to_tensor<float>(rows.weights, pinned);
@@ -71,6 +74,69 @@ Graph to_graph(Rows nodes, const Edges& edges, const DataSpec& spec, bool with_l
       {to_tensor<int64_t>(edges.sources, false), to_tensor<int64_t>(edges.targets, false)});
   graph.edge_weights = to_tensor<float>(edges.weights, false);
   return graph;
+}
+
+/// The rows of any file, of which those in the wanted split are marked kTest, and no others.
+class ChosenRows {
+ public:
+  ChosenRows(const Encoding& encoding, std::string path, ReadOptions options)
+      : path_(std::move(path)),
+        options_(std::move(options)),
+        rows_(encoding, {path_},
+              {.role = options_.is_training_data ? FileRole::kTraining : FileRole::kNew,
+               .labels = options_.labels,
+               .copy_columns = options_.copy_columns,
+               .optional_features = options_.optional_features,
+               .encoding = options_.encoding}),
+        has_test_fraction_(encoding.spec.splits[2].fraction > 0) {}
+
+  RowParser& parser() { return rows_.parser(); }
+
+  std::optional<Rows> next() {
+    std::optional<Rows> rows = rows_.next();
+    const bool has_splits = parser().has_splits() || options_.is_training_data;
+    const bool takes_all = !options_.split && !parser().has_splits() &&
+                           !(options_.is_training_data && has_test_fraction_);
+    if (rows && options_.split && !has_splits) {
+      throw UserError("--split: ", path_,
+                      " has no split column, and the run drew no split from it");
+    }
+    const Split wanted = options_.split.value_or(Split::kTest);
+    for (Split& split : rows ? std::span(rows->splits) : std::span<Split>()) {
+      const bool is_chosen = takes_all ? split != kNoSplit : split == wanted;
+      chosen_ += is_chosen ? 1 : 0;
+      split = is_chosen ? Split::kTest : kNoSplit;
+    }
+    if (!rows && chosen_ == 0 && !takes_all) {
+      throw UserError(path_, ": has no labelled ", kSplitNames[static_cast<size_t>(wanted)],
+                      " rows; --split chooses others");
+    }
+    return rows;
+  }
+
+ private:
+  std::string path_;
+  ReadOptions options_;
+  SplitRows rows_;
+  bool has_test_fraction_;
+  int64_t chosen_ = 0;
+};
+
+/// The same without the other rows.
+std::optional<Rows> next_chosen(ChosenRows& source) {
+  std::optional<Rows> rows;
+  do {
+    rows = source.next();
+    if (rows && std::ranges::count(rows->splits, kNoSplit) > 0) {
+      rows = rows->select(
+          positions_where(rows->size, [&](int32_t row) { return rows->splits[row] != kNoSplit; }));
+    }
+  } while (rows && rows->size == 0);
+  return rows;
+}
+
+uint64_t hiding_seed(const StreamOptions& options, int64_t batch) {
+  return Random(Random(~options.seed, options.epoch).next(), batch).next();
 }
 
 class PrefetchedBatches final : public BatchStream {
@@ -99,22 +165,28 @@ Encoder Encoder::load(const fs::path& file) {
 
 const Schema& Encoder::schema() const { return encoding_->schema; }
 
+std::string Encoder::identity() const { return concat(std::hex, encoding_->identity); }
+
+bool Encoder::draws_splits() const { return Splitter(encoding_->spec).holds_out_rows(); }
+
+std::vector<int32_t> Encoder::rows_of(int64_t table, std::span<const std::string_view> ids) const {
+  return encoding_->rows_of(table, ids);
+}
+
 std::string Encoder::id(int64_t table, int64_t row) const {
   const TableInfo& info = schema().tables.at(table);
   TORCH_CHECK(row >= 0 && row < info.rows, "table ", info.name, " has no row ", row);
   if (info.hashed) {
     return std::to_string(row);
   }
-  return std::string(row == 0 ? "<unseen>" : encoding_->vocabularies[table][row - 1]);
+  return std::string(row == 0 ? kUnseenId : encoding_->vocabularies[table][row - 1]);
 }
 
 std::unique_ptr<BatchStream> Encoder::read(const std::string& path,
                                            const ReadOptions& options) const {
-  const auto parser = std::make_shared<RowParser>(
-      *encoding_, std::vector{path},
-      ParseOptions{options.labels, options.copy_columns, nullptr, options.optional_features});
-  const auto windows = [encoding = encoding_, parser](Window& window) {
-    std::optional<Rows> rows = parser->next();
+  const auto source = std::make_shared<ChosenRows>(*encoding_, path, options);
+  const auto windows = [encoding = encoding_, source](Window& window) {
+    std::optional<Rows> rows = next_chosen(*source);
     if (rows) {
       encoding->encode(*rows);
       window.order = positions_between(0, rows->size);
@@ -135,31 +207,51 @@ std::unique_ptr<BatchStream> Encoder::read(const std::string& path,
 Graph Encoder::read_graph(const std::string& path, const ReadOptions& options) const {
   const DataSpec& spec = encoding_->spec;
   TORCH_CHECK(spec.graph, "the data is not a graph");
-  RowParser parser(*encoding_, {path}, {options.labels, options.copy_columns});
+  ChosenRows source(*encoding_, path, options);
   Rows nodes;
-  while (std::optional<Rows> rows = parser.next()) {
+  while (std::optional<Rows> rows = source.next()) {
     encoding_->encode(*rows);
     nodes.append(*rows);
   }
   if (nodes.size == 0) {
     throw UserError(path, ": has no nodes");
   }
-  const Edges edges = options.edges.empty() ? renumber_edges(*encoding_, parser.nodes(), path)
-                                            : read_edges({options.edges}, spec, parser.nodes());
+  const Vocabulary& ids = source.parser().nodes();
+  const Edges edges = options.edges.empty()
+                          ? renumber_edges(*encoding_, ids, path)
+                          : read_edges({options.edges}, spec, ids, options.encoding);
   return to_graph(std::move(nodes), edges, spec, options.labels);
 }
 
+std::string Encoder::place_of(int64_t row, const std::string& path,
+                              const ReadOptions& options) const {
+  ChosenRows source(*encoding_, path, options);
+  while (const std::optional<Rows> rows =
+             schema().has_graph ? source.next() : next_chosen(source)) {
+    if (row < rows->size) {
+      return rows->source.at(rows->lines[row]);
+    }
+    row -= rows->size;
+  }
+  return path;
+}
+
 struct Dataset::State {
-  explicit State(Cache rows) : cache(std::move(rows)), encoder(cache.encoding) {}
+  State(Cache rows, const Node& config)
+      : cache(std::move(rows)),
+        encoder(cache.encoding),
+        hider(encoder.schema(), unseen_rates(config, cache.encoding->spec, cache.rows[0])) {}
 
   Cache cache;
   Encoder encoder;
+  IdHider hider;
 };
 
 Dataset::Dataset(const Node& config, Task task, const std::optional<CacheOptions>& cache) {
-  DataSpec spec(config, task);
+  DataSpec spec(config, task, cache && cache->learned && cache->learned->spec.spelling.is_format_1);
   if (!cache && spec.cache.empty()) {
-    state_ = std::make_shared<State>(build_cache(std::move(spec), fs::temp_directory_path()));
+    state_ =
+        std::make_shared<State>(build_cache(std::move(spec), fs::temp_directory_path()), config);
     return;
   }
   CacheOptions options =
@@ -167,7 +259,7 @@ Dataset::Dataset(const Node& config, Task task, const std::optional<CacheOptions
   if (!spec.cache.empty()) {
     options.folder = spec.cache;
   }
-  state_ = std::make_shared<State>(open_cache(std::move(spec), options));
+  state_ = std::make_shared<State>(open_cache(std::move(spec), options), config);
 }
 
 const Encoder& Dataset::encoder() const { return state_->encoder; }
@@ -183,7 +275,8 @@ std::unique_ptr<BatchStream> Dataset::stream(Split split, const StreamOptions& o
                      {options.rank, options.world_size, options.batch_size}),
       options.batch_size);
   return std::make_unique<PrefetchedBatches>(
-      [state = state_, options, batcher = std::move(batcher)]() mutable -> std::optional<Batch> {
+      [state = state_, options, batcher = std::move(batcher),
+       number = options.first_batch]() mutable -> std::optional<Batch> {
         std::optional<Rows> rows = batcher.next();
         if (!rows) {
           return std::nullopt;
@@ -191,6 +284,9 @@ std::unique_ptr<BatchStream> Dataset::stream(Split split, const StreamOptions& o
         Batch batch = to_batch(std::move(*rows), state->cache.encoding->spec, /*with_labels=*/true,
                                options.pin_memory);
         batch.whole_size = batcher.whole_size();
+        if (options.hides_ids) {
+          state->hider.hide(batch, batcher.places(), hiding_seed(options, number++));
+        }
         return batch;
       });
 }
@@ -206,6 +302,17 @@ Graph Dataset::graph() const {
                   /*with_labels=*/true);
 }
 
+std::optional<Batch> Dataset::with_hidden_ids(Batch nodes, const StreamOptions& options) const {
+  if (!options.hides_ids || !state_->hider.hides_any()) {
+    return std::nullopt;
+  }
+  for (FeatureValues& values : nodes.features) {
+    values.ids = values.ids.defined() ? values.ids.clone() : values.ids;
+  }
+  state_->hider.hide(nodes, positions_between(0, nodes.size), hiding_seed(options, 0));
+  return nodes;
+}
+
 Fingerprint data_fingerprint(const Node& config, Task task) {
   const DataSpec spec(config, task);
   Fingerprint digests;
@@ -213,7 +320,8 @@ Fingerprint data_fingerprint(const Node& config, Task task) {
     try {
       digests[key] = digest_files(paths);
       if (key != config["data"]["graph"]["edges"].path()) {
-        digests[key] += digest_partitions(paths, spec.files, column_requests(spec, {}));
+        digests[key] += digest_partitions(paths, spec.files,
+                                          column_requests(spec, {.role = FileRole::kTraining}));
       }
     } catch (const UserError& error) {
       throw UserError(key, ": ", error.what());

@@ -4,24 +4,34 @@
 
 #include "training/config/load.h"
 #include "training/data/statistics.h"
+#include "training/data/values/date.h"
+#include "training/data/values/words.h"
 
 namespace sparseloom::training {
 namespace {
 
 /// A missing number becomes 0, which is the mean. Its flag, if any, follows all the numbers.
-void encode_numbers(const FeatureSpec& feature, const FeatureEncoding& learned, Column& column) {
+void encode_numbers(const FeatureSpec& feature, const FeatureEncoding& learned,
+                    const std::vector<int32_t>& always_present, const Rows& rows, Column& column) {
   const size_t count = feature.columns.size();
-  const size_t rows = column.raw_numbers.size() / count;
-  column.numbers.assign(rows * feature.info.width, 0);
-  for (size_t row = 0; row < rows; ++row) {
+  column.numbers.assign(rows.size * feature.info.width, 0);
+  for (int64_t row = 0; row < rows.size; ++row) {
     float* out = &column.numbers[row * feature.info.width];
     for (size_t i = 0; i < count; ++i) {
       const double value = column.raw_numbers[row * count + i];
       const auto [mean, stddev] = learned.scales[i];
       out[i] = static_cast<float>(zero_if_nan((value - mean) / stddev));
+      if (std::isinf(out[i])) {
+        throw UserError(rows.source.at(rows.lines[row]), ", column ", quote(feature.columns[i]),
+                        ": ", value, " is too far from the training rows' values for float32");
+      }
       if (feature.missing_flag) {
         out[count + i] = static_cast<float>(std::isnan(value));
       }
+    }
+    // The weights of a flag that was never raised have not been trained.
+    for (const int32_t i : always_present) {
+      out[count + i] = 0;
     }
   }
 }
@@ -54,7 +64,7 @@ void encode_history(const FeatureSpec& feature, const FeatureEncoding& learned,
   }
 }
 
-/// pandas writes an id column with gaps as "7.0" to a CSV, and other formats give it as "7".
+/// Format 1 has "7.0" and "7" as two ids, of which either stands in for the other.
 int32_t find_respelled(const Vocabulary& vocabulary, std::string_view id) {
   if (is_integer(id)) {
     return vocabulary.find(std::string(id) + ".0");
@@ -71,12 +81,36 @@ struct Preamble {
   void fields(auto& archive) { archive(settings, task, kinds); }
 };
 
+/// Format 1 stored the numbers of a time column as they were written.
+Clock put_on_clock(std::vector<FeatureEncoding>& features) {
+  Clock clock;
+  for (FeatureEncoding& feature : features) {
+    auto& events = feature.events;
+    if (events.empty()) {
+      continue;
+    }
+    const Notation notation = likely_notation(events[0].time);
+    const auto fits = [&](const auto& event) { return likely_notation(event.time) == notation; };
+    if (notation == Notation::kNone || !std::ranges::all_of(events, fits)) {
+      return {Clock::Kind::kCounts};
+    }
+    clock = {Clock::Kind::kDates, notation};
+  }
+  for (FeatureEncoding& feature : features) {
+    for (FeatureEncoding::Event& event : feature.events) {
+      event.time = seconds_of(moment_of(event.time, clock.notation).value_or(Moment{}));
+    }
+  }
+  return clock;
+}
+
 }  // namespace
 
 Encoding::Encoding(DataSpec data_spec)
     : spec(std::move(data_spec)),
       vocabularies(spec.tables.size()),
-      features(spec.features.size()) {}
+      features(spec.features.size()),
+      always_present(spec.features.size()) {}
 
 std::vector<int32_t> Encoding::rows_of(int64_t table, std::span<const std::string_view> ids) const {
   if (const uint64_t buckets = spec.tables[table].hash_buckets; buckets > 0) {
@@ -88,7 +122,7 @@ std::vector<int32_t> Encoding::rows_of(int64_t table, std::span<const std::strin
   }
   std::vector<int32_t> rows = vocabularies[table].find_all(ids);
   for (size_t i = 0; i < ids.size(); ++i) {
-    if (rows[i] == Vocabulary::kUnknown) {
+    if (rows[i] == Vocabulary::kUnknown && spec.spelling.is_format_1) {
       rows[i] = find_respelled(vocabularies[table], ids[i]);
     }
     ++rows[i];
@@ -101,7 +135,7 @@ void Encoding::encode(Rows& rows) const {
     const FeatureSpec& feature = spec.features[i];
     Column& column = rows.features[i];
     if (feature.type == FeatureType::kNumber) {
-      encode_numbers(feature, features[i], column);
+      encode_numbers(feature, features[i], always_present[i], rows, column);
     } else if (feature.type == FeatureType::kBuckets) {
       encode_buckets(features[i], column);
     } else if (feature.type == FeatureType::kHistory) {
@@ -118,7 +152,8 @@ void Encoding::encode(Rows& rows) const {
 void Encoding::describe() {
   schema = {.label_mean = schema.label_mean,
             .label_stddev = schema.label_stddev,
-            .has_graph = spec.graph.has_value()};
+            .has_graph = spec.graph.has_value(),
+            .is_format_1 = spec.spelling.is_format_1};
   for (const FeatureSpec& feature : spec.features) {
     schema.features.push_back(feature.info);
   }
@@ -138,6 +173,11 @@ void Encoding::describe() {
   }
 }
 
+void Encoding::set_identity() {
+  identity = hash_bytes(ArchiveWriter::bytes_of(vocabularies, features, classes, nodes, edges,
+                                                schema.label_mean, schema.label_stddev));
+}
+
 RecordFile::Place Encoding::save(RecordFile& file) const {
   Preamble preamble{spec.settings, spec.label.task};
   for (const FeatureSpec& feature : spec.features) {
@@ -146,19 +186,33 @@ RecordFile::Place Encoding::save(RecordFile& file) const {
   const RecordFile::Place learned =
       file.append(vocabularies, features, classes, nodes, edges, schema.label_mean,
                   schema.label_stddev, conventions);
-  return file.append(preamble, learned);
+  return file.append(preamble, learned, spec.spelling.is_format_1, clock, always_present,
+                     pretrained, identity);
 }
 
 Encoding Encoding::load(const RecordFile& file, const RecordFile::Place& place) {
   Preamble preamble;
   RecordFile::Place learned;
-  file.read(place, preamble, learned);
-  Encoding result(DataSpec(parse_json(preamble.settings, "stored settings"), preamble.task));
+  bool is_format_1 = true;
+  const std::unique_ptr<char[]> bytes = file.read_bytes(place);
+  ArchiveReader record({bytes.get(), static_cast<size_t>(place.size)});
+  record(preamble, learned);
+  if (file.version() > 1) {
+    record(is_format_1);
+  }
+  Encoding result(
+      DataSpec(parse_json(preamble.settings, "stored settings"), preamble.task, is_format_1));
   for (size_t i = 0; i < result.spec.features.size(); ++i) {
     result.spec.features[i].info.kind = preamble.kinds.at(i);
   }
   file.read(learned, result.vocabularies, result.features, result.classes, result.nodes,
             result.edges, result.schema.label_mean, result.schema.label_stddev, result.conventions);
+  if (file.version() > 1) {
+    record(result.clock, result.always_present, result.pretrained, result.identity);
+  } else {
+    result.clock = put_on_clock(result.features);
+    result.identity = learned.checksum;
+  }
   result.describe();
   return result;
 }

@@ -53,6 +53,13 @@ struct Encoding {
   Vocabulary nodes;
   Edges edges;
   Conventions conventions;
+  Clock clock;
+  /// For each feature of numbers, the columns in which no training row lacked one.
+  std::vector<std::vector<int32_t>> always_present;
+  /// A digest of the pretrained files, whose ids are in the vocabularies.
+  std::string pretrained;
+  /// Equal for encodings that give a model the same inputs.
+  uint64_t identity = 0;
 
   /// The table's row for each id.
   std::vector<int32_t> rows_of(int64_t table, std::span<const std::string_view> ids) const;
@@ -62,6 +69,8 @@ struct Encoding {
 
   /// Brings the schema up to date with the rest.
   void describe();
+  /// Ends the learning.
+  void set_identity();
 
   RecordFile::Place save(RecordFile& file) const;
   static Encoding load(const RecordFile& file, const RecordFile::Place& place);

@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "training/data/files/paths.h"
+#include "training/data/values/ids.h"
+#include "training/data/values/words.h"
 
 namespace sparseloom::training {
 namespace {
@@ -19,14 +21,17 @@ std::string edge_column(const std::string& configured, const std::vector<std::st
 
 /// The source, the target and perhaps the weight. Names the columns in `options` if the file's
 /// first row is an edge.
-std::vector<ColumnRequest> edge_columns(const fs::path& file, const GraphSpec& graph,
+std::vector<ColumnRequest> edge_columns(const fs::path& file, const DataSpec& spec,
                                         const Vocabulary& nodes, FileOptions& options) {
+  const GraphSpec& graph = *spec.graph;
+  const bool is_format_1 = spec.spelling.is_format_1;
   std::vector<std::string> names = open_file(file, options, {})->names();
   if (names.size() < 2) {
     throw UserError(file.string(), ": an edge file needs two columns of node ids");
   }
   const auto is_id = [&](const std::string& name) {
-    return is_integer(name) || nodes.find(name) != Vocabulary::kUnknown;
+    Ids ids(spec.spelling, 0);
+    return is_integer(ids.of(name)) || nodes.find(ids.of(name)) != Vocabulary::kUnknown;
   };
   if (is_id(names[0]) || is_id(names[1])) {
     for (size_t i = 0; i < names.size(); ++i) {
@@ -37,10 +42,11 @@ std::vector<ColumnRequest> edge_columns(const fs::path& file, const GraphSpec& g
     }
     options.columns = names;
   }
-  std::erase(names, "");
+  const bool has_unnamed_third = names.size() == 3 && names[2].empty() && !names[0].empty();
+  std::erase_if(names, is_stored_index);
   std::string source = edge_column(graph.source, names, {"source", "src", "from"});
   std::string target = edge_column(graph.target, names, {"target", "dst", "to", "destination"});
-  std::string weight = edge_column(graph.weight, names, {"weight"});
+  std::string weight = edge_column(graph.weight, names, {"weight", "weights", "edgeweight"});
   std::erase_if(names,
                 [&](auto& name) { return name == source || name == target || name == weight; });
   for (std::string* column : {&source, &target}) {
@@ -49,28 +55,33 @@ std::vector<ColumnRequest> edge_columns(const fs::path& file, const GraphSpec& g
       names.erase(names.begin());
     }
   }
-  if (weight.empty() && names.size() == 1) {
+  if (weight.empty() && names.size() == 1 && is_format_1) {
     weight = names[0];
   }
-  std::vector<ColumnRequest> requests = {{source, "data.graph.source"},
-                                         {target, "data.graph.target"}};
-  if (graph.weighted && !weight.empty()) {
+  std::vector<ColumnRequest> requests = {{source, "data.graph.source", false, is_format_1},
+                                         {target, "data.graph.target", false, is_format_1}};
+  if (graph.weighted && (!weight.empty() || (has_unnamed_third && !is_format_1))) {
     requests.push_back({weight, "data.graph.weight"});
   }
   return requests;
 }
 
-void read_edge_table(const fs::path& file, const DataSpec& spec, const Vocabulary& nodes,
-                     Edges& edges) {
-  FileOptions options{.encoding = spec.files.encoding, .quoted = spec.files.quoted};
-  const auto requests = edge_columns(file, *spec.graph, nodes, options);
+void read_edge_table(const fs::path& file, const DataSpec& spec, const std::string& encoding,
+                     const Vocabulary& nodes, Edges& edges) {
+  FileOptions options{.encoding = encoding, .quoted = spec.files.quoted};
+  const auto requests = edge_columns(file, spec, nodes, options);
   TableReader reader({file.string()}, options, requests);
   QuantityReader quantities(spec.spelling);
   while (const std::optional<Block> block = reader.next()) {
-    const auto sources = nodes.find_all(block->columns[0].cells);
-    const auto targets = nodes.find_all(block->columns[1].cells);
-    const auto weights = requests.size() > 2 ? quantities.read(*block, 2, Quantity::kNumber)
-                                             : std::vector<double>(block->size(), 1);
+    Ids ids(spec.spelling, block->separator);
+    const auto sources = nodes.find_all(ids.of(block->columns[0].cells));
+    const auto targets = nodes.find_all(ids.of(block->columns[1].cells));
+    // A separator that ends each line makes a column with neither a name nor values.
+    const bool has_weights =
+        requests.size() > 2 &&
+        !(requests[2].name.empty() && std::ranges::all_of(block->columns[2].cells, &Cell::empty));
+    const auto weights =
+        has_weights ? quantities.numbers(*block, 2) : std::vector<double>(block->size(), 1);
     for (size_t row = 0; row < block->size(); ++row) {
       if (sources[row] == Vocabulary::kUnknown || targets[row] == Vocabulary::kUnknown) {
         block->fail(sources[row] == Vocabulary::kUnknown ? 0 : 1, row, "is an unknown node",
@@ -91,17 +102,18 @@ void read_edge_table(const fs::path& file, const DataSpec& spec, const Vocabular
 }  // namespace
 
 Edges read_edges(const std::vector<std::string>& paths, const DataSpec& spec,
-                 const Vocabulary& nodes) {
+                 const Vocabulary& nodes, const std::string& other_encoding) {
+  const std::string& encoding = other_encoding.empty() ? spec.files.encoding : other_encoding;
   Edges edges;
   for (const fs::path& file : input_files(paths)) {
-    if (first_bytes(file) != "PAR1") {
-      TextFile text(file, spec.files.encoding);
+    if (!is_parquet(file)) {
+      TextFile text(file, encoding);
       if (trim(text.pending()).starts_with("%%") || file.extension() == ".mtx") {
         read_matrix_market(std::move(text), nodes.size(), edges);
         continue;
       }
     }
-    read_edge_table(file, spec, nodes, edges);
+    read_edge_table(file, spec, encoding, nodes, edges);
   }
   if (!spec.graph->weighted) {
     std::ranges::fill(edges.weights, 1.0F);

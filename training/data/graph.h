@@ -8,7 +8,7 @@ namespace sparseloom::training {
 
 /// Each file is Matrix Market, or a table with two columns of node ids and perhaps one of weights.
 Edges read_edges(const std::vector<std::string>& paths, const DataSpec& spec,
-                 const Vocabulary& nodes);
+                 const Vocabulary& nodes, const std::string& other_encoding = "");
 
 /// Adds entry (i, j) as an edge from the j-th node to the i-th.
 void read_matrix_market(TextFile text, int32_t nodes, Edges& edges);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "training/data/labels.h"
+#include "training/data/pretrained_file.h"
 
 namespace sparseloom::training {
 namespace {
@@ -38,6 +38,7 @@ Count& count_of(std::vector<Count>& counts, size_t index) {
 Learner::Learner(Encoding& encoding)
     : encoding_(encoding),
       spec_(encoding.spec),
+      sightings_{{}, ClassFinder(spec_.label.task)},
       ids_(spec_.tables.size()),
       frequent_ids_(spec_.tables.size()),
       quantiles_(spec_.features.size()) {
@@ -55,6 +56,7 @@ void Learner::observe(const Rows& rows) {
   // In a graph, the features of every node take part in training.
   const auto positions = positions_where(
       rows.size, [&](int32_t row) { return spec_.graph || rows.splits[row] == Split::kTrain; });
+  observed_ += std::ssize(positions);
   for (size_t index = 0; index < spec_.features.size(); ++index) {
     observe_feature(index, rows, positions);
   }
@@ -117,8 +119,8 @@ void Learner::observe_feature(size_t index, const Rows& rows, std::span<const in
 
 void Learner::finish(Sightings sightings) {
   sightings_ = std::move(sightings);
-  class_counts_.resize(sightings_.classes.size());
-  held_out_counts_.resize(sightings_.classes.size());
+  class_counts_.resize(sightings_.labels.classes().size());
+  held_out_counts_.resize(sightings_.labels.classes().size());
   for (size_t table = 0; table < ids_.size(); ++table) {
     ids_[table].resize(sightings_.ids[table].size());
     finish_table(table);
@@ -128,11 +130,37 @@ void Learner::finish(Sightings sightings) {
   }
   finish_labels();
   encoding_.describe();
+  encoding_.set_identity();
+}
+
+/// An id with a vector needs no training rows.
+void Learner::keep_pretrained_ids(size_t table, Vocabulary& seen) {
+  const TableSpec& spec = spec_.tables[table];
+  if (spec.pretrained.empty() || spec.hash_buckets > 0) {
+    return;
+  }
+  const std::string key = concat("tables.", spec.name, ".pretrained");
+  const int32_t in_data = seen.size();
+  bool has_match = in_data == 0;
+  for_each_pretrained(spec.pretrained, key, {}, [&](const Block&, auto ids) {
+    for (const std::string_view id : ids) {
+      if (id != kUnseenId) {
+        const int32_t index = seen.add(id);
+        count_of(ids_[table], index) = static_cast<int32_t>(spec.min_count);
+        has_match |= index < in_data;
+      }
+    }
+  });
+  if (!has_match) {
+    throw UserError(key, ": ", spec.pretrained, " has none of the training rows' ids, such as ",
+                    quote(seen[0]));
+  }
 }
 
 void Learner::finish_table(size_t table) {
   Vocabulary seen = std::exchange(sightings_.ids[table], {});
   std::vector<int32_t>& ids = ids_[table];
+  keep_pretrained_ids(table, seen);
   const auto kept = positions_where(
       seen.size(), [&](int32_t id) { return ids[id] >= spec_.tables[table].min_count; });
   if (std::ssize(kept) == seen.size() && !spec_.tables[table].padding_id) {
@@ -168,17 +196,22 @@ void Learner::finish_feature(size_t index) {
   const int64_t table = feature.info.table;
   if (feature.type == FeatureType::kNumber) {
     for (const Moments& moments : moments_[index]) {
-      const double stddev = moments.stddev() > 0 ? moments.stddev() : 1;
+      if (feature.missing_flag && moments.count() == observed_) {
+        encoding_.always_present[index].push_back(static_cast<int32_t>(learned.scales.size()));
+      }
+      // Nothing was learned about a constant column, so other values of it count for nothing.
+      const double stddev = moments.stddev() > 0 ? moments.stddev() : INFINITY;
       learned.scales.push_back(feature.standardize ? FeatureEncoding::Scale{moments.mean(), stddev}
                                                    : FeatureEncoding::Scale{});
     }
   } else if (feature.type == FeatureType::kBuckets) {
     learned.boundaries = quantiles_[index].boundaries(feature.buckets);
     const size_t count = learned.boundaries.size() + 1;
+    const bool is_hashed = spec_.tables[table].hash_buckets > 0;
     for (size_t bucket = 0; bucket <= count; ++bucket) {
       const std::string id =
           concat(feature.info.name, "=", bucket < count ? concat("bucket ", bucket) : "missing");
-      if (spec_.tables[table].hash_buckets == 0) {
+      if (!is_hashed && (bucket < count || quantiles_[index].count() < observed_)) {
         encoding_.vocabularies[table].add(id);
       }
       learned.bucket_rows.push_back(encoding_.rows_of(table, std::array{std::string_view(id)})[0]);
@@ -200,11 +233,11 @@ void Learner::finish_labels() {
     for (size_t i = 0; i < counts.size() && spec_.split_column.empty(); ++i) {
       counts[i] = std::max<int64_t>(counts[i], held_out_counts_[i] > 0 ? 1 : 0);
     }
-    encoding_.classes = choose_classes(sightings_.classes, counts, spec_);
+    encoding_.classes = choose_classes(sightings_.labels.classes(), counts, spec_);
     double total = 0, sum = 0, squares = 0;
-    for (int32_t i = 0; i < sightings_.classes.size(); ++i) {
-      const double number =
-          class_numbers_.emplace_back(encoding_.classes.find(sightings_.classes[i]));
+    for (int32_t i = 0; i < sightings_.labels.classes().size(); ++i) {
+      const double number = class_numbers_.emplace_back(
+          find_class(encoding_.classes, sightings_.labels.classes()[i], spec_.label.task));
       total += static_cast<double>(class_counts_[i]);
       sum += static_cast<double>(class_counts_[i]) * number;
       squares += static_cast<double>(class_counts_[i]) * number * number;
@@ -233,7 +266,8 @@ void Learner::renumber(Rows& rows) const {
     const auto seen = static_cast<int32_t>(rows.labels[row]);
     if (class_numbers_[seen] == Vocabulary::kUnknown) {
       throw UserError(rows.source.at(rows.lines[row]), ", column ", quote(spec_.label.column), ": ",
-                      quote(sightings_.classes[seen]), " is a label that training never saw");
+                      quote(sightings_.labels.classes()[seen]),
+                      " is a label that training never saw");
     }
     rows.labels[row] = class_numbers_[seen];
   }

@@ -19,6 +19,7 @@ class Learner {
 
  private:
   void observe_feature(size_t index, const Rows& rows, std::span<const int32_t> positions);
+  void keep_pretrained_ids(size_t table, Vocabulary& seen);
   void finish_table(size_t table);
   void finish_feature(size_t index);
   void finish_labels();
@@ -27,6 +28,7 @@ class Learner {
   Encoding& encoding_;
   const DataSpec& spec_;
   Sightings sightings_;
+  int64_t observed_ = 0;  ///< rows
   /// For each table and sighted id: its count, and after finish() its row.
   std::vector<std::vector<int32_t>> ids_;
   /// For each table, how many of the first ids need no visit to `ids_`, which misses the cache:

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "training/data/graph.h"
+#include "training/data/values/words.h"
 
 namespace sparseloom::training {
 namespace {

@@ -2,33 +2,45 @@
 #include <cmath>
 #include <limits>
 
-#include "training/data/files/formats.h"
 #include "training/data/parser.h"
 #include "training/data/statistics.h"
 #include "training/data/values/date.h"
-#include "training/data/values/number.h"
+#include "training/data/values/words.h"
 
 namespace sparseloom::training {
 namespace {
 
-/// Calls visit() on each element of the bag in a cell.
+/// Calls visit() on each element of the bag in a cell, but for empty ones.
 template <typename Visit>
-void for_each_element(std::string_view cell, const FeatureSpec& feature,
-                      const MissingValues& missing, const Visit& visit) {
-  if (cell.ends_with(kListSeparator)) {
-    for_each_part(cell.substr(0, cell.size() - 1), kListSeparator, visit);
-  } else if (feature.brackets && is_bracketed(cell)) {
-    for_each_bracketed(cell, feature.separator, visit);
-  } else if (!missing.contains(cell)) {
-    for_each_part(cell, feature.separator, visit);
+void for_each_element(const Cell& cell, const FeatureSpec& feature, const MissingValues& missing,
+                      const Visit& visit) {
+  const auto visit_filled = [&](const auto& element) {
+    if (!element.empty()) {
+      visit(Cell(element));
+    }
+  };
+  if (cell.is_list()) {
+    std::ranges::for_each(cell.elements(), visit_filled);
+  } else if (missing.contains(cell)) {
+    return;
+  } else if (!cell.is_text()) {
+    visit(cell);
+  } else if (feature.brackets && is_bracketed(cell.text())) {
+    for_each_bracketed(cell.text(), feature.separator, visit_filled);
+  } else {
+    for_each_part(cell.text(), feature.separator, visit_filled);
   }
 }
 
-float parse_id_weight(std::string_view text, const Spelling& spelling, const Block& block,
-                      size_t column, size_t row) {
-  const auto weight = parse_number(text, block.separator != 0 && spelling.decimal_comma == true);
-  if (!weight || std::abs(*weight) > std::numeric_limits<float>::max()) {
-    block.fail(column, row, "has the weight ", quote(text), ", which is not a finite number");
+float parse_id_weight(const Cell& cell, const Spelling& spelling, const Block& block, size_t column,
+                      size_t row) {
+  const auto weight = number_in(cell, block.separator != 0 && spelling.decimal_comma == true);
+  const bool is_ambiguous = !spelling.decimal_comma && !spelling.is_format_1 && cell.is_text() &&
+                            cell.text().find(',') != std::string_view::npos;
+  if (!weight || is_ambiguous || std::abs(*weight) > std::numeric_limits<float>::max()) {
+    block.fail(
+        column, row, "has the weight ", quote(cell.spelled()),
+        is_ambiguous ? ", whose comma needs data.decimal" : ", which is not a finite number");
   }
   return static_cast<float>(*weight);
 }
@@ -66,13 +78,13 @@ std::vector<int32_t> RowParser::look_up(const FeatureSpec& feature, IdSpan ids) 
   return rows;
 }
 
-RowParser::IdSpan RowParser::single_ids(const Block& block, const std::string& column) {
-  const TextColumn& text = block.columns[position(column)];
-  if (text.is_list) {
+RowParser::IdList RowParser::single_ids(const Block& block, const std::string& column) {
+  const CellColumn& values = block.columns[id_position(column)];
+  if (values.is_list) {
     throw UserError(block.source.file, ", column ", quote(column),
                     R"(: holds lists, which only a feature of "type": "bag" can read)");
   }
-  return spec_.spelling.missing.ids(text.cells, respelled_ids_);
+  return ids_->of(values.cells);
 }
 
 Column RowParser::parse_ids(const Block& block, const FeatureSpec& feature) {
@@ -80,29 +92,29 @@ Column RowParser::parse_ids(const Block& block, const FeatureSpec& feature) {
 }
 
 Column RowParser::parse_bags(const Block& block, const FeatureSpec& feature) {
-  const MissingValues& missing = spec_.spelling.missing;
-  const size_t column = position(feature.columns[0]);
-  const size_t weights_column = position(feature.weights_column);
+  const Spelling& spelling = spec_.spelling;
+  const size_t column = id_position(feature.columns[0]);
+  const bool has_weights_column = !feature.weights_column.empty();
+  const size_t weights_column = has_weights_column ? position(feature.weights_column) : 0;
   Column bags{.offsets = {0}};
-  Ids ids;
+  IdList ids;
   for (size_t row = 0; row < block.size(); ++row) {
-    for_each_element(block.columns[column].cells[row], feature, missing, [&](std::string_view id) {
-      if (id.empty()) {
-        return;
-      }
+    for_each_element(block.columns[column].cells[row], feature, spelling.missing_ids, [&](Cell id) {
       if (!feature.weight_separator.empty()) {
-        const size_t at = id.rfind(feature.weight_separator);
-        const auto weight = at == id.npos ? "1" : id.substr(at + feature.weight_separator.size());
-        bags.weights.push_back(parse_id_weight(trim(weight), spec_.spelling, block, column, row));
-        id = trim(id.substr(0, at));
-      }
-      ids.push_back(missing.id(id));
-    });
-    if (!feature.weights_column.empty()) {
-      for_each_element(block.columns[weights_column].cells[row], feature, missing, [&](auto text) {
-        if (!text.empty()) {
-          bags.weights.push_back(parse_id_weight(text, spec_.spelling, block, weights_column, row));
+        const std::string_view text = id.is_text() ? id.text() : "";
+        Cell weight = Cell::of_integer(1);
+        if (const size_t at = text.rfind(feature.weight_separator); at != text.npos) {
+          weight = Cell(trim(text.substr(at + feature.weight_separator.size())));
+          id = Cell(trim(text.substr(0, at)));
         }
+        bags.weights.push_back(parse_id_weight(weight, spelling, block, column, row));
+      }
+      ids.push_back(ids_->of(id));
+    });
+    if (has_weights_column) {
+      const Cell& weights = block.columns[weights_column].cells[row];
+      for_each_element(weights, feature, spelling.missing, [&](const Cell& weight) {
+        bags.weights.push_back(parse_id_weight(weight, spelling, block, weights_column, row));
       });
       if (bags.weights.size() != ids.size()) {
         block.fail(weights_column, row, "has ", bags.weights.size() - bags.offsets.back(),
@@ -116,36 +128,41 @@ Column RowParser::parse_bags(const Block& block, const FeatureSpec& feature) {
 }
 
 Column RowParser::parse_cross(const Block& block, const FeatureSpec& feature) {
-  std::vector<Ids> parts;
+  std::vector<IdList> parts;
   parts.reserve(feature.columns.size());
   for (const std::string& column : feature.columns) {
-    const IdSpan ids = single_ids(block, column);
-    parts.emplace_back(ids.begin(), ids.end());
+    parts.push_back(single_ids(block, column));
   }
-  CellStore crossed;
+  Arena arena;
+  IdList crossed;
+  std::string id;
   for (size_t row = 0; row < block.size(); ++row) {
-    for (const Ids& part : parts) {
-      crossed.text.append(&part == parts.data() ? "" : "×").append(part[row]);
+    id.clear();
+    for (const IdList& part : parts) {
+      id.append(&part == parts.data() ? "" : "×").append(part[row]);
     }
-    crossed.end_cell();
+    crossed.push_back(arena.keep(id));
   }
-  return {.ids = look_up(feature, crossed.cells())};
+  return {.ids = look_up(feature, crossed)};
 }
 
 /// A bag of ids such as "weekday=3", empty for a missing date.
 Column RowParser::parse_dates(const Block& block, const FeatureSpec& feature) {
   Column bags{.offsets = {0}};
-  CellStore ids;
-  for (const double date : quantities_.read(block, position(feature.columns[0]), Quantity::kDate)) {
-    for (const std::string& part : feature.date_parts) {
-      if (!std::isnan(date)) {
-        ids.text.append(part).append("=").append(std::to_string(date_part(date, part)));
-        ids.end_cell();
-      }
+  Arena arena;
+  IdList ids;
+  std::string id;
+  for (const std::optional<Moment>& date : quantities_.dates(block, position(feature.columns[0]))) {
+    for (size_t part = 0; date && part < feature.date_parts.size(); ++part) {
+      const int64_t seconds = floor_divide(date->microseconds, kMicroseconds) +
+                              (feature.has_local_clock ? date->offset_seconds : 0);
+      const std::string& name = feature.date_parts[part];
+      id.assign(name).append("=").append(std::to_string(date_part(seconds, name)));
+      ids.push_back(arena.keep(id));
     }
-    bags.offsets.push_back(std::ssize(ids.ends));
+    bags.offsets.push_back(std::ssize(ids));
   }
-  bags.ids = look_up(feature, ids.cells());
+  bags.ids = look_up(feature, ids);
   return bags;
 }
 
@@ -156,7 +173,7 @@ Column RowParser::parse_history(const Block& block, const FeatureSpec& feature) 
     column.users.push_back(user.empty() ? 0 : hash_bytes(user));
   }
   if (options_.sightings != nullptr) {
-    Ids items;
+    IdList items;
     column.offsets = {0};
     for (const std::string_view item : single_ids(block, feature.columns[0])) {
       if (!item.empty()) {
@@ -173,7 +190,7 @@ Column RowParser::parse_numbers(const Block& block, const FeatureSpec& feature) 
   const size_t width = feature.columns.size();
   Column column{.raw_numbers = std::vector<double>(block.size() * width)};
   for (size_t i = 0; i < width; ++i) {
-    auto values = quantities_.read(block, position(feature.columns[i]), Quantity::kNumber);
+    auto values = quantities_.numbers(block, position(feature.columns[i]));
     if (feature.logarithm) {
       take_signed_logs(values);
     }

@@ -4,59 +4,81 @@
 #include <algorithm>
 #include <cmath>
 
-#include "training/data/labels.h"
-
 namespace sparseloom::training {
 namespace {
 
-bool reads_times(const DataSpec& spec, const ParseOptions& options) {
-  return (options.sightings != nullptr && spec.split_by_time) ||
-         std::ranges::count(spec.features, FeatureType::kHistory, &FeatureSpec::type) > 0;
+bool has_history(const DataSpec& spec) {
+  return std::ranges::count(spec.features, FeatureType::kHistory, &FeatureSpec::type) > 0;
 }
 
-std::vector<std::string> as_text(const TextColumn& column) {
-  std::vector<std::string> texts(column.cells.begin(), column.cells.end());
-  for (std::string& text : texts) {
-    if (text.ends_with(kListSeparator)) {
-      text.pop_back();
-      std::ranges::replace(text, kListSeparator[0], '|');
+bool reads_times(const DataSpec& spec, const ParseOptions& options) {
+  return (options.role == FileRole::kTraining && spec.split_by_time) || has_history(spec);
+}
+
+/// Collects requests, one for each column and form.
+class Requests {
+ public:
+  enum Need { kUnread, kIfPresent, kRequired };
+
+  std::vector<ColumnRequest> list;
+
+  void ask(const std::string& name, const std::string& asked_by, Need need, bool as_text = false) {
+    if (name.empty()) {
+      return;
     }
+    const auto [entry, is_new] = positions_.try_emplace({name, as_text}, list.size());
+    if (is_new) {
+      list.push_back({name, asked_by, /*optional=*/true, as_text, /*is_read=*/false});
+    }
+    list[entry->second].optional &= need != kRequired;
+    list[entry->second].is_read |= need != kUnread;
   }
-  return texts;
+
+ private:
+  std::map<std::pair<std::string, bool>, size_t> positions_;
+};
+
+FileOptions file_options(const DataSpec& spec, const ParseOptions& options) {
+  FileOptions files = spec.files;
+  files.encoding = options.encoding.empty() ? files.encoding : options.encoding;
+  return files;
 }
 
 }  // namespace
 
 std::vector<ColumnRequest> column_requests(const DataSpec& spec, const ParseOptions& options) {
-  std::vector<ColumnRequest> list;
-  const auto ask = [&](const std::string& name, const std::string& asked_by, bool needed = true) {
-    if (const auto old = std::ranges::find(list, name, &ColumnRequest::name); old != list.end()) {
-      old->optional &= !needed;
-    } else if (!name.empty()) {
-      list.push_back({name, asked_by, !needed});
-    }
+  Requests requests;
+  const auto only_if = [](bool is_needed) {
+    return is_needed ? Requests::kRequired : Requests::kUnread;
   };
-  const bool learning = options.sightings != nullptr;
+  const bool ids_as_text = spec.spelling.is_format_1;
   for (const FeatureSpec& feature : spec.features) {
-    const bool needed = std::ranges::count(options.optional_features, feature.info.name) == 0;
+    const bool is_optional = std::ranges::count(options.optional_features, feature.info.name) > 0;
+    const auto need = feature.type == FeatureType::kHistory ? only_if(options.sightings != nullptr)
+                      : is_optional                         ? Requests::kIfPresent
+                                                            : Requests::kRequired;
     for (const std::string& column : feature.columns) {
-      ask(column, feature.path, needed && (learning || feature.type != FeatureType::kHistory));
+      requests.ask(column, feature.path, need, ids_as_text && feature.reads_ids());
     }
-    ask(feature.weights_column, feature.path + ".weights", needed);
-    ask(feature.user_column, feature.path + ".user");
+    requests.ask(feature.weights_column, feature.path + ".weights", need);
+    requests.ask(feature.user_column, feature.path + ".user", Requests::kRequired, ids_as_text);
   }
-  ask(spec.label.column, "data.label", options.labels);
-  ask(spec.weight_column, "data.weight", options.labels);
-  ask(spec.split_column, "data.split", learning);
-  ask(spec.time_column, "data.time", reads_times(spec, options));
-  ask(spec.graph ? spec.graph->node : "", "data.graph.node");
+  requests.ask(spec.label.column, "data.label", only_if(options.labels),
+               ids_as_text && spec.label.has_classes());
+  requests.ask(spec.weight_column, "data.weight", only_if(options.labels));
+  requests.ask(spec.split_column, "data.split",
+               options.labels && options.role != FileRole::kTraining ? Requests::kIfPresent
+                                                                     : only_if(options.labels));
+  requests.ask(spec.time_column, "data.time", only_if(reads_times(spec, options)));
+  requests.ask(spec.graph ? spec.graph->node : "", "data.graph.node", Requests::kRequired,
+               ids_as_text);
   for (const std::string& column : options.copy_columns) {
     if (column.empty()) {
       throw UserError("the name of a column to copy is empty");
     }
-    ask(column, "a column to copy");
+    requests.ask(column, "a column to copy", Requests::kRequired, /*as_text=*/true);
   }
-  return list;
+  return std::move(requests.list);
 }
 
 RowParser::RowParser(const Encoding& encoding, const std::vector<std::string>& paths,
@@ -66,104 +88,138 @@ RowParser::RowParser(const Encoding& encoding, const std::vector<std::string>& p
       options_(std::move(options)),
       name_(paths.front()),
       requests_(column_requests(spec_, options_)),
-      quantities_(spec_.spelling, encoding.conventions),
-      blocks_([reader = std::make_shared<TableReader>(paths, spec_.files, requests_)] {
-        return reader->next();
-      }) {}
+      quantities_(
+          spec_.spelling,
+          options_.sightings != nullptr ? std::nullopt : std::optional(encoding.conventions),
+          encoding.clock),
+      blocks_([reader = std::make_shared<TableReader>(paths, file_options(spec_, options_),
+                                                      requests_)] { return reader->next(); }) {
+  for (const ColumnRequest& request : requests_) {
+    positions_.emplace(std::pair(request.name, request.as_text), positions_.size());
+  }
+}
 
 bool RowParser::reads_labels() const { return options_.labels && !spec_.label.column.empty(); }
 
-bool RowParser::reads_splits() const {
-  return !spec_.split_column.empty() && (options_.sightings != nullptr || spec_.graph);
+size_t RowParser::position(const std::string& column, bool as_text) const {
+  return positions_.at({column, as_text});
 }
 
-size_t RowParser::position(const std::string& column) const {
-  return std::ranges::find(requests_, column, &ColumnRequest::name) - requests_.begin();
+size_t RowParser::id_position(const std::string& column) const {
+  return position(column, spec_.spelling.is_format_1);
 }
 
 std::optional<Rows> RowParser::next() {
   while (std::optional<Block> block = blocks_.next()) {
     std::vector<std::vector<std::string>> copied;
-    copied.reserve(options_.copy_columns.size());
     for (const std::string& name : options_.copy_columns) {
-      copied.push_back(as_text(block->columns[position(name)]));
+      std::ranges::transform(block->columns[position(name, /*as_text=*/true)].cells,
+                             std::back_inserter(copied.emplace_back()), &Cell::spelled);
     }
-    spec_.spelling.clear_missing_in(*block);
-    if (reads_labels() && !spec_.graph) {
-      skip_unlabeled(*block);
+    clear_missing_in(spec_.spelling, *block);
+    if (options_.labels && !spec_.graph) {
+      skip_rows(*block);
     }
     if (block->size() == 0) {
       continue;
     }
     if (!options_.optional_features.empty()) {
-      for (TextColumn& column : block->columns) {
+      for (CellColumn& column : block->columns) {
         column.cells.resize(block->size());
       }
     }
-    Rows rows{.size = std::ssize(block->lines), .lines = block->lines, .source = block->source};
+    Rows rows = parse_rows(*block);
     rows.copied = std::move(copied);
-    for (const FeatureSpec& feature : spec_.features) {
-      rows.features.push_back(parse_feature(*block, feature));
-    }
-    if (reads_labels()) {
-      rows.labels = parse_labels(*block);
-    }
-    if (options_.labels && !spec_.weight_column.empty()) {
-      rows.weights = parse_weights(*block);
-    }
-    if (reads_times(spec_, options_)) {
-      rows.times = parse_present(*block, spec_.time_column, Quantity::kTime);
-    }
-    rows.splits = parse_splits(*block);
-    for (size_t row = 0; row < rows.labels.size(); ++row) {
-      if (std::isnan(rows.labels[row])) {
-        if (reads_splits() && options_.sightings != nullptr && rows.splits[row] != kNoSplit &&
-            !spec_.label.skip_unlabeled) {
-          block->fail(position(spec_.label.column), row,
-                      "is no label, but the node is in a split; set data.skip_unlabeled to true "
-                      "to leave such nodes out of the loss");
-        }
-        rows.splits[row] = kNoSplit;
-      }
-    }
-    if (spec_.graph) {
-      parse_nodes(*block);
-    }
     return rows;
   }
   write_notes();
   return std::nullopt;
 }
 
-void RowParser::skip_unlabeled(Block& block) {
-  const size_t column = position(spec_.label.column);
-  std::vector<bool> drop;
-  for (const std::string_view cell : block.columns[column].cells) {
-    drop.push_back(spec_.spelling.missing.contains(cell));
-    if (drop.back() && !spec_.label.skip_unlabeled) {
-      block.fail(column, drop.size() - 1,
-                 "is no label; set data.skip_unlabeled to true to skip such rows",
-                 cell.empty() ? "" : ", or data.missing to the spellings that mean no value");
+Rows RowParser::parse_rows(const Block& block) {
+  ids_.emplace(spec_.spelling, block.separator);
+  Rows rows{.size = std::ssize(block.lines), .lines = block.lines, .source = block.source};
+  for (const FeatureSpec& feature : spec_.features) {
+    rows.features.push_back(parse_feature(block, feature));
+  }
+  if (reads_labels()) {
+    rows.labels = parse_labels(block);
+  }
+  if (options_.labels && !spec_.weight_column.empty()) {
+    rows.weights = parse_weights(block);
+  }
+  if (reads_times(spec_, options_)) {
+    rows.times = parse_times(block);
+  }
+  rows.splits = parse_splits(block);
+  if (spec_.graph) {
+    parse_nodes(block, rows);
+  }
+  return rows;
+}
+
+void RowParser::skip(Block& block, const char* which,
+                     const std::function<bool(size_t)>& is_skipped) {
+  std::vector<bool> drop(block.size());
+  int64_t count = 0;
+  for (size_t row = 0; row < block.size(); ++row) {
+    if (is_skipped(row)) {
+      drop[row] = true;
+      ++count;
     }
   }
-  if (const int64_t count = std::count(drop.begin(), drop.end(), true); count > 0) {
-    skipped_ += count;
+  if (count > 0) {
+    skipped_[which] += count;
     block.drop_rows(drop);
   }
 }
 
+void RowParser::skip_rows(Block& block) {
+  if (!spec_.weight_column.empty() && !spec_.spelling.is_format_1) {
+    const std::vector<float> weights = parse_weights(block);
+    skip(block, "of weight 0", [&](size_t row) { return weights[row] == 0; });
+  }
+  if (spec_.skip_unsplit) {
+    const std::vector<Split> splits = parse_splits(block);
+    skip(block, "in no split", [&](size_t row) { return splits[row] == kNoSplit; });
+  }
+  if (reads_labels()) {
+    const size_t column = label_position();
+    skip(block, "with no label", [&](size_t row) {
+      const bool is_missing = !has_label(block.columns[column].cells[row]);
+      if (is_missing && !spec_.label.skip_unlabeled) {
+        block.fail(column, row, "is no label; set data.skip_unlabeled to true to skip such rows");
+      }
+      return is_missing;
+    });
+  }
+}
+
+size_t RowParser::label_position() const {
+  return spec_.label.has_classes() ? id_position(spec_.label.column) : position(spec_.label.column);
+}
+
+bool RowParser::has_label(const Cell& cell) const {
+  const Spelling& spelling = spec_.spelling;
+  return !(spec_.label.has_classes() ? spelling.missing_ids : spelling.missing).contains(cell);
+}
+
 std::vector<double> RowParser::parse_labels(const Block& block) {
-  const size_t column = position(spec_.label.column);
+  const size_t column = label_position();
+  if (block.columns[column].is_list) {
+    throw UserError(block.source.file, ", column ", quote(spec_.label.column),
+                    ": holds lists, but a row has one label");
+  }
   if (spec_.label.has_classes()) {
     std::vector<double> labels(block.size(), NAN);
     for (size_t row = 0; row < labels.size(); ++row) {
-      if (!spec_.spelling.missing.contains(block.columns[column].cells[row])) {
+      if (has_label(block.columns[column].cells[row])) {
         labels[row] = parse_class(block, column, row);
       }
     }
     return labels;
   }
-  std::vector<double> labels = quantities_.read(block, column, Quantity::kNumber);
+  std::vector<double> labels = quantities_.numbers(block, column);
   if (spec_.label.threshold) {
     for (double& label : labels) {
       label = std::isnan(label) ? label : static_cast<double>(label >= *spec_.label.threshold);
@@ -173,22 +229,22 @@ std::vector<double> RowParser::parse_labels(const Block& block) {
 }
 
 int32_t RowParser::parse_class(const Block& block, size_t column, size_t row) {
-  const std::string_view name =
-      class_name(block.columns[column].cells[row], spec_.label.task, spec_.spelling.missing);
+  const std::string_view id = ids_->of(block.columns[column].cells[row]);
   if (options_.sightings == nullptr) {
-    const int32_t index = encoding_.classes.find(name);
+    const int32_t index = find_class(encoding_.classes, id, spec_.label.task);
     if (index == Vocabulary::kUnknown) {
       block.fail(column, row, "is a label that training never saw",
-                 suggest(name, encoding_.schema.classes));
+                 suggest(id, encoding_.schema.classes));
     }
     return index;
   }
-  Vocabulary& classes = options_.sightings->classes;
-  const int32_t index = classes.add(name);
+  ClassFinder& labels = options_.sightings->labels;
+  const int32_t index = labels.add(id);
   if (index == 2 && spec_.label.task != Task::kMulticlass) {
-    block.fail(column, row, "is a third label, after ", quote(classes[0]), " and ",
-               quote(classes[1]),
-               "; set data.threshold, or use the loss cross_entropy or mean_squared_error");
+    block.fail(column, row, "is a third label, after ", quote(labels.classes()[0]), " and ",
+               quote(labels.classes()[1]), "; if one stands for no label, list it in ",
+               "data.missing_in; else set data.threshold, or use the loss cross_entropy or ",
+               "mean_squared_error");
   }
   if (index == kMaxClasses) {
     block.fail(column, row, "is past the limit of ", kMaxClasses, " classes");
@@ -196,66 +252,91 @@ int32_t RowParser::parse_class(const Block& block, size_t column, size_t row) {
   return index;
 }
 
-std::vector<double> RowParser::parse_present(const Block& block, const std::string& column,
-                                             Quantity type) {
-  std::vector<double> values = quantities_.read(block, position(column), type);
-  const auto missing = std::ranges::find_if(values, [](double value) { return std::isnan(value); });
-  if (missing != values.end()) {
-    block.fail(position(column), missing - values.begin(), "is not allowed; every row needs a ",
-               type == Quantity::kTime ? "time" : "weight");
+std::vector<double> RowParser::parse_times(const Block& block) {
+  const size_t column = position(spec_.time_column);
+  std::vector<double> times = quantities_.times(block, column);
+  for (size_t row = 0; row < times.size(); ++row) {
+    if (std::isnan(times[row]) && has_history(spec_)) {
+      block.fail(column, row, "is not allowed; for a history, every row needs a time");
+    }
   }
-  return values;
+  return times;
 }
 
 std::vector<float> RowParser::parse_weights(const Block& block) {
+  const size_t column = position(spec_.weight_column);
   std::vector<float> weights;
-  for (const double weight : parse_present(block, spec_.weight_column, Quantity::kNumber)) {
-    if (weight < 0) {
-      block.fail(position(spec_.weight_column), weights.size(), "is a negative weight");
+  for (const double weight : quantities_.numbers(block, column)) {
+    if (!(weight >= 0)) {
+      block.fail(column, weights.size(),
+                 weight < 0 ? "is a negative weight" : "is not allowed; every row needs a weight");
     }
     weights.push_back(static_cast<float>(weight));
   }
   return weights;
 }
 
-std::vector<Split> RowParser::parse_splits(const Block& block) const {
+std::vector<Split> RowParser::parse_splits(const Block& block) {
   std::vector<Split> splits(block.size(),
-                            options_.sightings != nullptr ? Split::kTrain : Split::kTest);
-  if (!reads_splits()) {
+                            options_.role == FileRole::kTraining ? Split::kTrain : Split::kTest);
+  if (spec_.split_column.empty() || !options_.labels) {
     return splits;
   }
   const size_t column = position(spec_.split_column);
-  for (size_t row = 0; row < block.columns[column].cells.size(); ++row) {
-    const std::string_view cell = block.columns[column].cells[row];
-    const auto split = spec_.spelling.missing.contains(cell) ? kNoSplit : parse_split(cell);
-    if (!split || (split == kNoSplit && !spec_.graph)) {
-      block.fail(column, row, "is not train, valid or test");
+  const std::vector<Cell>& cells = block.columns[column].cells;
+  has_splits_ |= !cells.empty();
+  for (size_t row = 0; row < cells.size(); ++row) {
+    const std::optional<Split> split =
+        spec_.spelling.missing.contains(cells[row]) ? kNoSplit : parse_split(cells[row].spelled());
+    if (options_.role == FileRole::kHeldOut) {
+      if (split == Split::kTrain && !spec_.spelling.is_format_1) {
+        block.fail(column, row, "marks a training row, in a file that is held out");
+      }
+    } else if (!split || (split == kNoSplit && !spec_.graph && !spec_.skip_unsplit)) {
+      block.fail(column, row, "is not train, valid or test",
+                 split ? "; set data.skip_unsplit to true to skip such rows" : "");
+    } else {
+      splits[row] = *split;
     }
-    splits[row] = *split;
   }
   return splits;
 }
 
-void RowParser::parse_nodes(const Block& block) {
+/// No node can be skipped, since edges name it. One that is not to be scored is in no split.
+void RowParser::parse_nodes(const Block& block, Rows& rows) {
+  for (size_t row = 0; row < rows.labels.size(); ++row) {
+    const bool is_weightless =
+        !rows.weights.empty() && rows.weights[row] == 0 && !spec_.spelling.is_format_1;
+    if (!is_weightless && !std::isnan(rows.labels[row])) {
+      continue;
+    }
+    if (!is_weightless && has_splits_ && options_.role == FileRole::kTraining &&
+        rows.splits[row] != kNoSplit && !spec_.label.skip_unlabeled) {
+      block.fail(label_position(), row,
+                 "is no label, but the node is in a split; set data.skip_unlabeled to true to "
+                 "leave such nodes out of the loss");
+    }
+    rows.splits[row] = kNoSplit;
+  }
   if (spec_.graph->node.empty()) {
     for (size_t row = 0; row < block.size(); ++row) {
       nodes_.add(std::to_string(nodes_.size()));
     }
     return;
   }
-  const IdSpan ids = single_ids(block, spec_.graph->node);
+  const IdList ids = single_ids(block, spec_.graph->node);
   for (size_t row = 0; row < ids.size(); ++row) {
     const int32_t expected = nodes_.size();
     if (ids[row].empty() || nodes_.add(ids[row]) != expected) {
-      block.fail(position(spec_.graph->node), row,
+      block.fail(id_position(spec_.graph->node), row,
                  ids[row].empty() ? "is no node id" : "is the id of an earlier node too");
     }
   }
 }
 
 void RowParser::write_notes() const {
-  if (skipped_ > 0) {
-    note(concat(name_, ": skipped ", skipped_, skipped_ == 1 ? " row" : " rows", " with no label"));
+  for (const auto& [which, count] : skipped_) {
+    note_skipped(name_, count, "row", which);
   }
   int64_t total = 0;
   std::string counts;

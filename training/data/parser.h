@@ -1,23 +1,33 @@
-// From the text of files to rows.
+// From the cells of files to rows.
 #pragma once
 
 #include "training/data/encoding.h"
+#include "training/data/labels.h"
 #include "training/data/prefetcher.h"
+#include "training/data/values/ids.h"
 
 namespace sparseloom::training {
 
 /// Every id and class in the training files, whatever its split, numbered as first met.
 struct Sightings {
   std::vector<Vocabulary> ids;  ///< for each table
-  Vocabulary classes;
+  ClassFinder labels;
+};
+
+enum class FileRole {
+  kTraining,  ///< `data.train`, whose rows are kTrain unless a split column says otherwise
+  kHeldOut,   ///< `data.valid` or `data.test`, which may not mark a row for training
+  kNew,       ///< any other, whose rows are kTest unless a split column says otherwise
 };
 
 struct ParseOptions {
+  FileRole role = FileRole::kNew;
   bool labels = true;
   std::vector<std::string> copy_columns;  ///< only without labels, since those may skip rows
   /// While learning, ids and classes get their numbers from here, and not from the encoding.
   Sightings* sightings = nullptr;
   std::vector<std::string> optional_features;
+  std::string encoding;  ///< in place of `data.encoding`
 };
 
 /// Every column that the config names. Those that these options can do without are optional.
@@ -33,15 +43,17 @@ class RowParser {
 
   /// A graph's node ids, so far.
   Vocabulary& nodes() { return nodes_; }
-  const Conventions& conventions() const { return quantities_.conventions(); }
+  const QuantityReader& quantities() const { return quantities_; }
+  /// Whether a file so far has had the split column.
+  bool has_splits() const { return has_splits_; }
 
  private:
-  using Ids = std::vector<std::string_view>;
+  using IdList = std::vector<std::string_view>;
   using IdSpan = std::span<const std::string_view>;
 
   bool reads_labels() const;
-  bool reads_splits() const;
-  size_t position(const std::string& column) const;
+  size_t position(const std::string& column, bool as_text = false) const;
+  size_t id_position(const std::string& column) const;
 
   Column parse_feature(const Block& block, const FeatureSpec& feature);
   Column parse_ids(const Block& block, const FeatureSpec& feature);
@@ -50,17 +62,21 @@ class RowParser {
   Column parse_dates(const Block& block, const FeatureSpec& feature);
   Column parse_history(const Block& block, const FeatureSpec& feature);
   Column parse_numbers(const Block& block, const FeatureSpec& feature);
-  /// Valid until the next call.
-  IdSpan single_ids(const Block& block, const std::string& column);
+  IdList single_ids(const Block& block, const std::string& column);
   std::vector<int32_t> look_up(const FeatureSpec& feature, IdSpan ids);
 
+  /// Leaves out the rows that the config says not to use.
+  void skip_rows(Block& block);
+  void skip(Block& block, const char* which, const std::function<bool(size_t)>& is_skipped);
+  Rows parse_rows(const Block& block);
+  size_t label_position() const;
+  bool has_label(const Cell& cell) const;
   std::vector<double> parse_labels(const Block& block);
   int32_t parse_class(const Block& block, size_t column, size_t row);
-  std::vector<double> parse_present(const Block& block, const std::string& column, Quantity type);
+  std::vector<double> parse_times(const Block& block);
   std::vector<float> parse_weights(const Block& block);
-  std::vector<Split> parse_splits(const Block& block) const;
-  void parse_nodes(const Block& block);
-  void skip_unlabeled(Block& block);
+  std::vector<Split> parse_splits(const Block& block);
+  void parse_nodes(const Block& block, Rows& rows);
   void write_notes() const;
 
   const Encoding& encoding_;
@@ -68,11 +84,13 @@ class RowParser {
   ParseOptions options_;
   std::string name_;
   std::vector<ColumnRequest> requests_;
+  std::map<std::pair<std::string, bool>, size_t> positions_;
   QuantityReader quantities_;
-  Ids respelled_ids_;
+  std::optional<Ids> ids_;  // of the present block
   Vocabulary nodes_;
-  std::map<std::string, int64_t> unseen_;  ///< by feature
-  int64_t skipped_ = 0;
+  bool has_splits_ = false;
+  std::map<std::string, int64_t> unseen_;   // by feature
+  std::map<std::string, int64_t> skipped_;  // by reason
   Prefetcher<Block> blocks_;
 };
 

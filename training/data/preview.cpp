@@ -46,9 +46,10 @@ void print_row(const Encoder& encoder, const Batch& batch, int64_t row, const ch
     line["features"][info.name] = describe_feature(encoder, info, batch.features[i], row);
   }
   if (split != nullptr && batch.labels.defined()) {
-    line["label"] = batch.labels.is_floating_point()
-                        ? Json(element<float>(batch.labels, row))
-                        : Json(schema.classes[element<int64_t>(batch.labels, row)]);
+    const at::ScalarType type = batch.labels.scalar_type();
+    line["label"] = type == at::kLong    ? Json(schema.classes[element<int64_t>(batch.labels, row)])
+                    : type == at::kFloat ? Json(element<float>(batch.labels, row))
+                                         : Json(element<double>(batch.labels, row));
   }
   if (batch.weights.defined()) {
     line["weight"] = element<float>(batch.weights, row);

@@ -16,11 +16,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr uint64_t kVersion = 1;
-
 struct Trailer {
   RecordFile::Place last;
-  uint64_t version = kVersion;
+  uint64_t version = RecordFile::kVersion;
   std::array<char, 8> magic = {'S', 'L', 'O', 'O', 'M', 'D', 'A', 'T'};
 };
 
@@ -66,11 +64,12 @@ RecordFile RecordFile::open(const fs::path& file) {
       trailer.magic != Trailer{}.magic) {
     damaged(result.name_);
   }
-  if (trailer.version != kVersion) {
+  if (trailer.version < 1 || trailer.version > kVersion) {
     throw UserError(result.name_, " has format version ", trailer.version,
-                    ", but this sparseloom reads version ", kVersion);
+                    ", but this sparseloom reads versions up to ", kVersion);
   }
   result.last_ = trailer.last;
+  result.version_ = trailer.version;
   return result;
 }
 

@@ -12,6 +12,8 @@ namespace sparseloom::training {
 /// A new file has no name until publish(), so a crash leaves nothing half-written under one.
 class RecordFile {
  public:
+  static constexpr uint64_t kVersion = 2;
+
   struct Place {
     int64_t offset = 0;
     int64_t size = 0;
@@ -19,7 +21,7 @@ class RecordFile {
   };
 
   static RecordFile create(const std::filesystem::path& folder);
-  /// Throws UserError if the file is missing, damaged or of another version.
+  /// Throws UserError if the file is missing, damaged or of a later version.
   static RecordFile open(const std::filesystem::path& file);
 
   template <typename... T>
@@ -39,6 +41,7 @@ class RecordFile {
   /// Frees the space of a record and of all before it, where the file system can.
   void discard_up_to(const Place& place) const;
   const Place& last() const { return last_; }
+  uint64_t version() const { return version_; }
 
   /// Gives the file its name, in the folder where it was created. `durable` waits for the disk.
   void publish(const std::filesystem::path& file, bool durable);
@@ -51,6 +54,7 @@ class RecordFile {
   std::shared_ptr<const int> descriptor_;
   std::string name_;
   int64_t size_ = 0;
+  uint64_t version_ = kVersion;
   Place last_;
 };
 

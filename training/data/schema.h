@@ -44,9 +44,10 @@ struct Schema {
   double label_mean = 0;  ///< over the training rows; a good start for an output bias
   double label_stddev = 0;
   bool has_graph = false;
+  bool is_format_1 = false;  ///< of the run; see docs/formats.md
 };
 
-/// The keys of a table's config that the data side reads. The model checks a table's keys.
+/// The keys of a table's config that shape its vocabulary. The model checks a table's keys.
 inline const std::vector<std::string> kVocabularyKeys = {"min_count", "hash_buckets", "padding_id"};
 
 /// The keys of a feature's config that are left to the model. The data side checks a feature's

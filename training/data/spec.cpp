@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "training/data/values/date.h"
+#include "training/data/values/ids.h"
 #include "training/data/vocabulary.h"
 
 namespace sparseloom::training {
@@ -27,7 +28,7 @@ const std::vector<TypeEntry> kTypes = {
      {"table", "column", "separator", "brackets", "weights", "weight_separator",
       "max_sequence_length", "pooled"}},
     {"cross", FeatureType::kCross, FeatureKind::kId, {"table", "columns"}},
-    {"date", FeatureType::kDate, FeatureKind::kBag, {"table", "column", "parts"}},
+    {"date", FeatureType::kDate, FeatureKind::kBag, {"table", "column", "parts", "clock"}},
     {"history",
      FeatureType::kHistory,
      FeatureKind::kBag,
@@ -119,14 +120,15 @@ FeatureSpec parse_feature(const Node& node, const Node::Names& tables) {
   for (const Node& part : node["parts"].one_or_more()) {
     feature.date_parts.push_back(part.choice(kDateParts));
   }
+  feature.has_local_clock = node["clock"].choice_or("utc", {"utc", "local"}) == "local";
   if (feature.date_parts.empty()) {
     feature.date_parts = {"month", "weekday", "hour"};
   }
   return feature;
 }
 
-TableSpec parse_table(const Node& node) {
-  for (const char* key : {"min_count", "padding_id"}) {
+TableSpec parse_table(const Node& node, const Spelling& spelling) {
+  for (const char* key : {"min_count", "padding_id", "unseen_rate"}) {
     if (node[key] && node["hash_buckets"]) {
       node[key].fail("does not go with hash_buckets, which keeps no vocabulary");
     }
@@ -134,8 +136,10 @@ TableSpec parse_table(const Node& node) {
   TableSpec table{node.key(), node["min_count"].integer_or(1, 1, Vocabulary::kMaxSize),
                   node["hash_buckets"].integer_or(0, 1, Vocabulary::kMaxSize)};
   if (const Node padding = node["padding_id"]) {
-    table.padding_id = padding.is_number() ? padding.dump() : padding.text();
+    const std::string text = padding.is_number() ? padding.dump() : padding.text();
+    table.padding_id = spelling.is_format_1 ? text : std::string(Ids(spelling, 0).of(text));
   }
+  table.pretrained = filled_text_or(node["pretrained"]);
   return table;
 }
 
@@ -237,7 +241,10 @@ void check_together(const DataSpec& spec, const Node& config) {
 
 FileOptions parse_file_options(const Node& data) {
   FileOptions options{filled_text_or(data["separator"]), filled_text_or(data["encoding"]),
-                      data["columns"].texts(), data["quoted"].boolean_or(true)};
+                      data["columns"].texts()};
+  if (data["quoted"]) {
+    options.quoted = data["quoted"].boolean();
+  }
   const std::string& separator = options.separator;
   if ((separator.size() > 1 && separator != "::") ||
       separator.find_first_of(std::string_view("\"\r\n\0", 4)) != std::string::npos) {
@@ -247,13 +254,16 @@ FileOptions parse_file_options(const Node& data) {
   return options;
 }
 
-Spelling parse_spelling(const Node& data) {
-  Spelling spelling;
+Spelling parse_spelling(const Node& data, bool is_format_1) {
+  Spelling spelling{.is_format_1 = is_format_1};
   if (data["missing"]) {
-    spelling.missing = MissingValues(data["missing"].texts());
+    spelling.missing = MissingValues(data["missing"].texts(), is_format_1);
+  }
+  if (data["missing"] || is_format_1) {
+    spelling.missing_ids = spelling.missing;
   }
   for (const Node& column : data["missing_in"].members()) {
-    spelling.missing_in[column.key()] = column.texts();
+    spelling.missing_in[loose_name(column.key())] = MissingValues(column.texts(), is_format_1);
   }
   if (data["decimal"]) {
     spelling.decimal_comma = data["decimal"].choice({".", ","}) == ",";
@@ -261,23 +271,27 @@ Spelling parse_spelling(const Node& data) {
   if (data["date_order"]) {
     spelling.day_first = data["date_order"].choice({"day_first", "month_first"}) == "day_first";
   }
+  if (data["time_is_date"]) {
+    spelling.time_is_date = data["time_is_date"].boolean();
+  }
   return spelling;
 }
 
-DataSpec::DataSpec(const Node& config, Task task) {
+DataSpec::DataSpec(const Node& config, Task task, bool is_format_1) {
   const Node data = config["data"].required().allow_keys(
-      {"train",      "valid",   "test",       "label",     "split",    "split_by_time",
-       "seed",       "time",    "weight",     "threshold", "positive", "skip_unlabeled",
-       "graph",      "columns", "separator",  "encoding",  "quoted",   "decimal",
-       "date_order", "missing", "missing_in", "cache"});
+      {"train",      "valid",   "test",       "label",     "split",        "split_by_time",
+       "seed",       "time",    "weight",     "threshold", "positive",     "skip_unlabeled",
+       "graph",      "columns", "separator",  "encoding",  "quoted",       "decimal",
+       "date_order", "missing", "missing_in", "cache",     "skip_unsplit", "time_is_date"});
   splits = {SplitSpec{some_texts(data["train"])}, parse_split(data["valid"]),
             parse_split(data["test"])};
   split_column = filled_text_or(data["split"]);
+  skip_unsplit = data["skip_unsplit"].boolean_or(false);
   split_by_time = data["split_by_time"].boolean_or(false);
   seed = data["seed"].integer_or(0, 0);
   cache = filled_text_or(data["cache"]);
   files = parse_file_options(data);
-  spelling = parse_spelling(data);
+  spelling = parse_spelling(data, is_format_1);
   label = parse_label(data, task);
   weight_column = filled_text_or(data["weight"]);
   time_column = filled_text_or(data["time"]);
@@ -287,11 +301,12 @@ DataSpec::DataSpec(const Node& config, Task task) {
 
   Node::Names table_names;
   for (const Node& table : config["tables"].members()) {
-    tables.push_back(parse_table(table));
+    tables.push_back(parse_table(table, spelling));
     table_names.push_back(table.key());
   }
   for (const Node& feature : config["features"].members()) {
     features.push_back(parse_feature(feature, table_names));
+    features.back().has_local_clock |= is_format_1;
   }
   check_together(*this, config);
   settings = settings_text(config);

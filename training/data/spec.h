@@ -26,6 +26,7 @@ struct FeatureSpec {
   std::string weights_column;
 
   std::vector<std::string> date_parts;
+  bool has_local_clock = false;
 
   std::string user_column;  // histories
   int64_t length = 0;
@@ -35,6 +36,11 @@ struct FeatureSpec {
   bool logarithm = false;  // numbers
   bool standardize = false;
   bool missing_flag = false;
+
+  bool reads_ids() const {
+    return type != FeatureType::kDate && type != FeatureType::kBuckets &&
+           type != FeatureType::kNumber;
+  }
 };
 
 struct TableSpec {
@@ -42,6 +48,7 @@ struct TableSpec {
   int64_t min_count = 1;
   int64_t hash_buckets = 0;
   std::optional<std::string> padding_id;
+  std::string pretrained;
 };
 
 struct LabelSpec {
@@ -70,13 +77,14 @@ struct GraphSpec {
 };
 
 struct DataSpec {
-  DataSpec(const Node& config, Task task);
+  DataSpec(const Node& config, Task task, bool is_format_1 = false);
 
   /// The JSON that gives this spec again. It leaves out the keys that are the model's.
   std::string settings;
 
   std::array<SplitSpec, 3> splits;
   std::string split_column;
+  bool skip_unsplit = false;
   bool split_by_time = false;
   uint64_t seed = 0;
   std::string cache;
@@ -94,7 +102,7 @@ struct DataSpec {
 
 /// These read their keys of a config's `data`.
 FileOptions parse_file_options(const Node& data);
-Spelling parse_spelling(const Node& data);
+Spelling parse_spelling(const Node& data, bool is_format_1 = false);
 
 /// The paths under each key of `data` that names files.
 std::vector<std::pair<std::string, std::vector<std::string>>> data_paths(const Node& config);

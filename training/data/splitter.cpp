@@ -13,7 +13,8 @@ void Splitter::count(const Rows& rows) {
   for (int64_t row = 0; row < rows.size; ++row) {
     ++marked_[static_cast<size_t>(rows.splits[row])];
     if (spec_->split_by_time && rows.splits[row] == Split::kTrain) {
-      times_.push_back(rows.times[row]);
+      // A row without a time is not known to be among the latest.
+      times_.push_back(std::isnan(rows.times[row]) ? -INFINITY : rows.times[row]);
     }
   }
 }
@@ -39,12 +40,20 @@ void Splitter::plan() {
   }
   if (spec_->split_by_time) {
     std::ranges::sort(times_);
-    times_.push_back(INFINITY);
-    first_time_ = {times_[0], times_[left_[0]], times_[left_[0] + left_[1]]};
-    times_ = std::vector<double>();
-    if (first_time_[1] == first_time_[0] || (left_[1] > 0 && first_time_[1] == first_time_[2])) {
-      throw UserError("data.split_by_time: too many rows have the same time to split them by it");
+    // Each split starts with the first of the rows of its time, but leaves some to the one before.
+    auto start = times_.begin();
+    for (const size_t split : {1, 2}) {
+      if (left_[split] == 0) {
+        continue;
+      }
+      const auto earliest = std::upper_bound(start, times_.end(), *start);
+      if (earliest == times_.end()) {
+        throw UserError("data.split_by_time: too many rows have the same time to split them by it");
+      }
+      start = std::max(earliest, times_.end() - left_[2] - (split == 1 ? left_[1] : 0));
+      first_time_[split] = *start;
     }
+    times_ = std::vector<double>();
   }
 }
 
@@ -64,6 +73,27 @@ void Splitter::assign(Rows& rows) {
     }
     rows.splits[row] = static_cast<Split>(split);
   }
+}
+
+SplitRows::SplitRows(const Encoding& encoding, const std::vector<std::string>& paths,
+                     const ParseOptions& options) {
+  if (options.role == FileRole::kTraining && Splitter(encoding.spec).holds_out_rows()) {
+    splitter_.emplace(encoding.spec);
+    for (RowParser first(encoding, paths, options);
+         const std::optional<Rows> rows = first.next();) {
+      splitter_->count(*rows);
+    }
+    splitter_->plan();
+  }
+  parser_.emplace(encoding, paths, options);
+}
+
+std::optional<Rows> SplitRows::next() {
+  std::optional<Rows> rows = parser_->next();
+  if (rows && splitter_) {
+    splitter_->assign(*rows);
+  }
+  return rows;
 }
 
 }  // namespace sparseloom::training

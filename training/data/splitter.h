@@ -1,9 +1,10 @@
 // Holding out fractions of the training files.
 #pragma once
 
+#include <cmath>
+
 #include "training/data/hash.h"
-#include "training/data/rows.h"
-#include "training/data/spec.h"
+#include "training/data/parser.h"
 
 namespace sparseloom::training {
 
@@ -27,7 +28,22 @@ class Splitter {
   std::array<int64_t, 4> marked_ = {};
   std::array<int64_t, 3> left_ = {};  ///< rows still to be given to each split
   std::vector<double> times_;
-  std::array<double, 3> first_time_ = {};
+  std::array<double, 3> first_time_ = {-INFINITY, INFINITY, INFINITY};
+};
+
+/// Parsed rows with their splits. Those of the training files get the ones that they had in
+/// training, which takes a pass of its own.
+class SplitRows {
+ public:
+  SplitRows(const Encoding& encoding, const std::vector<std::string>& paths,
+            const ParseOptions& options);
+
+  std::optional<Rows> next();
+  RowParser& parser() { return *parser_; }
+
+ private:
+  std::optional<Splitter> splitter_;
+  std::optional<RowParser> parser_;
 };
 
 }  // namespace sparseloom::training

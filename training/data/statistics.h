@@ -31,6 +31,7 @@ class Moments {
     squares_ += difference * difference;
   }
 
+  int64_t count() const { return count_; }
   double mean() const { return count_ == 0 ? 0 : origin_ + sum_ / count_; }
   double stddev() const {
     return count_ == 0 ? 0 : std::sqrt(std::fmax(squares_ - sum_ * sum_ / count_, 0) / count_);
@@ -47,6 +48,7 @@ class Moments {
 class Quantiles {
  public:
   void add(double value);
+  int64_t count() const { return static_cast<int64_t>(count_); }
 
   /// Where each bucket but the first starts. The most common value gets a bucket to itself and is
   /// left out of the quantiles, which would otherwise collapse on a column that is mostly zero.

@@ -54,7 +54,7 @@ std::string write_shards(const RunFolder& folder, const Ranks& ranks, int64_t st
   }
   fs::create_directory(folder.shards());
   const std::string stem = concat("step-", step, "-rank-", ranks.rank());
-  Draft draft(folder.shards() / (stem + ".safetensors"));
+  Draft draft = folder.draft(folder.shards() / (stem + ".safetensors"));
   const std::string own = stem + shard_ending(write_tensors(draft, tensors, {}));
   draft.commit_as(own);
 

@@ -73,7 +73,10 @@ void save(const RunFolder& folder, const Model& model, Saving saving) {
     state.merge(tables);
   }
   if (ranks.is_leader()) {
-    Draft draft(saving.path);
+    if (!folder.id.empty()) {
+      saving.metadata[kRunKey] = folder.id;
+    }
+    Draft draft = folder.draft(saving.path);
     write_tensors(draft, state, saving.metadata);
     if (!saving.previous.empty() && std::filesystem::exists(saving.path)) {
       std::filesystem::rename(saving.path, saving.previous);
@@ -100,6 +103,7 @@ std::unique_ptr<TensorFile> load(const RunFolder& folder, const std::filesystem:
   const Ranks& ranks = model.ranks();
   std::unique_ptr<TensorFile> file;
   agree_on_damage(ranks, [&] { file = std::make_unique<TensorFile>(path, !ranks.is_leader()); });
+  folder.check_own(*file);
   const auto blaming_the_file = [&](c10::function_ref<void()> read) {
     agree_on_damage(ranks, [&] {
       try {
@@ -162,6 +166,15 @@ Position load_checkpoint(const RunFolder& folder, Model& model) {
 void save_weights(const RunFolder& folder, const Model& model, int64_t epoch, int64_t step) {
   save(folder, model,
        {folder.model(), {}, /*with_slots=*/false, step, {{"epoch", exact_text(epoch)}}});
+}
+
+void verify_weights(const RunFolder& folder) {
+  if (!std::filesystem::exists(folder.model())) {
+    throw DamagedFile(folder.model(), "it is missing");
+  }
+  const TensorFile file(folder.model());
+  folder.check_own(file);
+  read_parts(folder, Ranks(), file, [](std::span<const NamedTensors>) {});
 }
 
 int64_t load_weights(const RunFolder& folder, Model& model) {

@@ -25,6 +25,8 @@ void save_checkpoint(const RunFolder& folder, const Model& model, const Position
 Position load_checkpoint(const RunFolder& folder, Model& model);
 
 void save_weights(const RunFolder& folder, const Model& model, int64_t epoch, int64_t step);
+/// Not collective. Throws if they could not be loaded.
+void verify_weights(const RunFolder& folder);
 /// Returns the epoch that they are from.
 int64_t load_weights(const RunFolder& folder, Model& model);
 

@@ -28,7 +28,7 @@ std::string monitored_metric(const Node& config, const Objective& objective) {
 }
 
 Loop::Loop(const Node& config, const Encoder& encoder, const Splits& splits, RunFolder folder,
-           at::Device device, Ranks ranks)
+           at::Device device, Ranks ranks, bool resumes)
     : settings_(config),
       splits_(splits),
       folder_(std::move(folder)),
@@ -42,19 +42,17 @@ Loop::Loop(const Node& config, const Encoder& encoder, const Splits& splits, Run
       learning_rate_(optim::learning_rate_of(read_optimizer(config["optimizer"]))),
       batches_per_epoch_(splits.batches_per_epoch(settings_.batch_size)),
       progress_(splits.rows(Split::kTrain), settings_.epochs) {
-  load_pretrained(config, encoder, model_);
+  if (resumes) {
+    position_ = load_checkpoint(folder_, model_);
+  }
+  if (position_.step == 0) {
+    load_pretrained(config, encoder, model_);
+  }
   if (const Embedding& tables = model_.inputs().embedding(); tables && ranks_.size() > 1) {
     progress_.print(tables->plan());
   }
   if (config["train"]["patience"] && splits.rows(Split::kValid) == 0) {
     note("train.patience has no effect without validation rows; set data.valid");
-  }
-}
-
-void Loop::restore() {
-  position_ = load_checkpoint(folder_, model_);
-  if (position_.step > 0) {
-    progress_.print(concat("resuming after step ", position_.step));
   }
 }
 
@@ -65,6 +63,9 @@ bool Loop::is_done() const {
 
 std::vector<Node> Loop::run() {
   const InterruptGuard guard;
+  if (position_.step > 0) {
+    progress_.print(concat("resuming after step ", position_.step));
+  }
   if (ranks_.is_leader()) {
     history_.emplace(folder_, position_.epoch);
   }
@@ -103,7 +104,8 @@ void Loop::train_epoch() try {
                                                               .shuffle = settings_.shuffle,
                                                               .seed = settings_.seed,
                                                               .epoch = position_.epoch,
-                                                              .first_batch = position_.batch});
+                                                              .first_batch = position_.batch,
+                                                              .hides_ids = true});
   std::optional<Prepared> current = prepare_next(stream, position_.step);
   while (current) {
     // Ranks meet to enqueue a batch, which costs least where they meet anyway, at the lookup.

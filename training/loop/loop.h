@@ -13,12 +13,10 @@ namespace sparseloom::training {
 /// all take the same decisions.
 class Loop {
  public:
-  /// Builds the model, which checks the rest of the config. Writes nothing.
+  /// Builds the model, which takes the state of the folder's checkpoint if it `resumes`.
   Loop(const Node& config, const Encoder& encoder, const Splits& splits, RunFolder folder,
-       at::Device device, Ranks ranks);
+       at::Device device, Ranks ranks, bool resumes);
 
-  /// Takes the state of the folder's checkpoint.
-  void restore();
   /// Trains to the end, leaving the best epoch's weights in the folder. Returns all epochs'
   /// records on the leader.
   std::vector<Node> run();

@@ -13,11 +13,9 @@ template <typename Visit>
 double for_each_scored(Model& model, const ExampleStream& stream, Visit visit) {
   int64_t rows = 0;
   while (const std::optional<Examples> examples = stream()) {
-    const at::Tensor outputs = examples->scored(model.infer(*examples).value);
-    if (!outputs.isfinite().all().item<bool>()) {
-      throw std::runtime_error("the model's output is NaN or infinite; lower the learning rate");
-    }
-    visit(outputs, examples->scored(examples->batch.labels));
+    const at::Tensor outputs = model.infer(*examples).value;
+    check_finite(outputs, rows);
+    visit(examples->scored(outputs), examples->scored(examples->batch.labels));
     rows += examples->scored_count();
   }
   if (rows == 0) {
@@ -37,7 +35,8 @@ class SquaredError : public Objective {
         unit_(schema.label_stddev > 0 ? schema.label_stddev : 1) {}
 
   at::Tensor loss(const Output& output, const Examples& examples) const override {
-    const at::Tensor targets = (examples.scored(examples.batch.labels) - mean_) / unit_;
+    const at::Tensor targets =
+        ((examples.scored(examples.batch.labels) - mean_) / unit_).to(at::kFloat);
     return weighted_mean(
         at::mse_loss(examples.scored(output.value).flatten(), targets, at::Reduction::None),
         examples.scored(examples.batch.weights), examples);
@@ -50,7 +49,7 @@ class SquaredError : public Objective {
     double absolute = 0;
     const double rows =
         for_each_scored(model, stream, [&](const at::Tensor& outputs, const at::Tensor& labels) {
-          const at::Tensor errors = in_label_units(outputs).to(at::kDouble) - labels;
+          const at::Tensor errors = in_label_units(outputs) - labels;
           squared += total_of(errors.square());
           absolute += total_of(errors.abs());
         });
@@ -59,12 +58,15 @@ class SquaredError : public Objective {
   }
 
   Cells predictions(const Output& output) const override {
-    return to_vector<float>(in_label_units(output.value));
+    // Around a mean that is far larger than the spread, float32 has too few digits left.
+    const at::Tensor values = in_label_units(output.value);
+    return std::abs(mean_) > 100 * unit_ ? Cells(to_vector<double>(values))
+                                         : to_vector<float>(values);
   }
 
  private:
   at::Tensor in_label_units(const at::Tensor& outputs) const {
-    return outputs.flatten() * unit_ + mean_;
+    return outputs.flatten().to(at::kDouble) * unit_ + mean_;
   }
 
   double mean_;
@@ -171,6 +173,13 @@ class CrossEntropy : public Objective {
 };
 
 }  // namespace
+
+void check_finite(const at::Tensor& outputs, int64_t rows_before) {
+  const at::Tensor is_finite = outputs.isfinite();
+  if (!is_finite.all().item<bool>()) {
+    throw NotFinite(rows_before + (~is_finite).nonzero()[0][0].item<int64_t>());
+  }
+}
 
 at::Tensor Objective::weighted_mean(const at::Tensor& values, const at::Tensor& weights,
                                     const Examples& examples) const {

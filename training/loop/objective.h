@@ -7,6 +7,17 @@
 
 namespace sparseloom::training {
 
+struct NotFinite : std::runtime_error {
+  explicit NotFinite(int64_t first_row)
+      : std::runtime_error("the model's output is NaN or infinite; lower the learning rate"),
+        row(first_row) {}
+
+  int64_t row;  ///< in its stream, from 0
+};
+
+/// Throws NotFinite.
+void check_finite(const at::Tensor& outputs, int64_t rows_before);
+
 class Objective {
  public:
   explicit Objective(Ranks ranks) : ranks_(std::move(ranks)) {}

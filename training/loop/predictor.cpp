@@ -39,14 +39,17 @@ std::vector<std::filesystem::path> files_if_any(const std::string& path) {
 }  // namespace
 
 Predictor Predictor::open(const RunFolder& folder, const std::string& device) {
-  const Node config(folder.read_manifest()["config"].required().json());
+  const Node manifest = folder.read_manifest();
   if (!std::filesystem::exists(folder.model())) {
     throw UserError(folder.path.string(), " has no model yet; the first epoch ends with one");
   }
-  if (!std::filesystem::exists(folder.metrics())) {
+  if (!std::filesystem::exists(folder.metrics()) && std::filesystem::exists(folder.history())) {
     note(folder.path.string() + " is not finished; using its best model so far");
   }
-  return {config, Encoder::load(folder.encoder()), folder, choose_device(device, "--device")};
+  Predictor predictor(Node(manifest["config"].json()), folder.read_encoder(manifest),
+                      folder.as_in(manifest), choose_device(device, "--device"));
+  predictor.manifest_ = manifest;
+  return predictor;
 }
 
 Predictor::Predictor(const Node& config, Encoder encoder, RunFolder folder, at::Device device,
@@ -60,23 +63,36 @@ Predictor::Predictor(const Node& config, Encoder encoder, RunFolder folder, at::
       objective_(make_objective(config, encoder_.schema(), model_)),
       epoch_(load_weights(folder_, model_)) {}
 
-ExampleStream Predictor::read(const Request& request, ReadOptions options, Split split) const {
+void Predictor::with_rows(const Request& request, ReadOptions options,
+                          c10::function_ref<void(const ExampleStream&)> use) const try {
   options.copy_columns = request.copy_columns;
   options.edges = request.edges;
+  options.encoding = request.encoding;
   options.pin_memory = device_.is_cuda();
-  if (!encoder_.schema().has_graph) {
-    if (!request.edges.empty() || split != Split::kTest) {
-      throw UserError("--edges and --split apply only to a model of a graph");
+  if (encoder_.schema().has_graph) {
+    Graph graph = encoder_.read_graph(request.data, options);
+    const at::Tensor nodes = graph.split_nodes[static_cast<size_t>(Split::kTest)];
+    Examples examples = graph_examples(std::move(graph), device_);
+    if (options.labels) {
+      examples.score_nodes(nodes.to(device_));
     }
-    return stream_to(device_, encoder_.read(request.data, options));
+    use(stream_of(std::move(examples)));
+  } else if (request.edges.empty()) {
+    use(stream_to(device_, encoder_.read(request.data, options)));
+  } else {
+    throw UserError("--edges applies only to a model of a graph");
   }
-  Graph graph = encoder_.read_graph(request.data, options);
-  const at::Tensor nodes = graph.split_nodes.at(static_cast<size_t>(split));
-  Examples examples = graph_examples(std::move(graph), device_);
-  if (options.labels) {
-    examples.score_nodes(nodes.to(device_));
-  }
-  return stream_of(std::move(examples));
+  sparseloom::check();
+} catch (const NotFinite& error) {
+  throw UserError(encoder_.place_of(error.row, request.data, options),
+                  ": the model gives no finite result, since the numbers of this row",
+                  encoder_.schema().has_graph ? " or its neighbours" : "",
+                  " are too far from those of training");
+}
+
+bool Predictor::is_training_data(const std::string& path) const {
+  const std::string stored = manifest_["fingerprint"]["data.train"].text_or("");
+  return stored.substr(0, stored.find('-')) == digest_files({path});
 }
 
 void Predictor::check_output(const Request& request) const {
@@ -84,11 +100,8 @@ void Predictor::check_output(const Request& request) const {
     return;
   }
   const auto refuse_among = [&](const std::vector<std::filesystem::path>& files, const char* what) {
-    for (const std::filesystem::path& file : files) {
-      std::error_code absent;
-      if (std::filesystem::equivalent(file, request.output, absent)) {
-        throw UserError("--output: ", request.output, " is ", what, ", and would be overwritten");
-      }
+    if (is_among(request.output, files)) {
+      throw UserError("--output: ", request.output, " is ", what, ", and would be overwritten");
     }
   };
   refuse_among(folder_.files(), "a part of the run");
@@ -97,33 +110,52 @@ void Predictor::check_output(const Request& request) const {
       refuse_among(input_files(input), "an input");
     }
   }
-  for (const auto& [key, paths] : data_paths(Node(folder_.read_manifest()["config"].json()))) {
+  const Node config = manifest_["config"];
+  for (const auto& [key, paths] : data_paths(config)) {
     for (const std::string& path : paths) {
       refuse_among(files_if_any(path), "data of the run");
     }
   }
+  for (const Node& table : config["tables"].members()) {
+    if (table["pretrained"]) {
+      refuse_among(files_if_any(table["pretrained"].text()), "the run's pretrained file");
+    }
+  }
 }
 
-Evaluation Predictor::evaluate(const Request& request, Split split) {
-  Evaluation evaluation = evaluate(read(request, {}, split));
-  sparseloom::check();
+Evaluation Predictor::evaluate(const Request& request) {
+  ReadOptions options{.is_training_data =
+                          encoder_.draws_splits() && is_training_data(request.data)};
+  if (!request.split.empty()) {
+    const Node::Names names(kSplitNames.begin(), kSplitNames.end());
+    const auto found = std::ranges::find(names, request.split);
+    if (found == names.end()) {
+      throw UserError("--split: unknown split ", quote(request.split),
+                      suggest(request.split, names));
+    }
+    options.split = static_cast<Split>(found - names.begin());
+  }
+  Evaluation evaluation;
+  with_rows(request, options, [&](const ExampleStream& stream) { evaluation = evaluate(stream); });
   return evaluation;
 }
 
 void Predictor::predict(const Request& request) {
   check_output(request);
-  const ExampleStream stream = read(request, {.labels = false});
   std::vector<OutputColumn> columns = copied_columns(request, {"prediction"});
   columns.push_back({"prediction", objective_->predictions(model_.placeholder_output())});
   TableWriter writer(request.output, columns);
-  while (std::optional<Examples> examples = stream()) {
-    columns.back().cells = objective_->predictions(model_.infer(*examples));
-    for (size_t i = 0; i < request.copy_columns.size(); ++i) {
-      columns[i].cells = std::move(examples->batch.copied[i]);
+  with_rows(request, {.labels = false}, [&](const ExampleStream& stream) {
+    for (int64_t rows = 0; std::optional<Examples> examples = stream();) {
+      const Output output = model_.infer(*examples);
+      check_finite(output.value, std::exchange(rows, rows + examples->batch.size));
+      columns.back().cells = objective_->predictions(output);
+      for (size_t i = 0; i < request.copy_columns.size(); ++i) {
+        columns[i].cells = std::move(examples->batch.copied[i]);
+      }
+      writer.write(columns);
     }
-    writer.write(columns);
-  }
-  sparseloom::check();
+  });
   writer.commit();
 }
 
@@ -133,12 +165,10 @@ void Predictor::recommend(const Request& request, int64_t k) {
     throw UserError("recommend needs a run whose loss is in_batch_softmax");
   }
   if (const TableInfo& items = encoder_.schema().tables[retrieval->item_table()]; items.hashed) {
-    note(concat("warning: the items are the numbers of buckets and not your ids, since tables.",
-                items.name, ".hash_buckets keeps none; train without it to get ids"));
+    throw UserError("recommend needs the items' ids, but tables.", items.name,
+                    ".hash_buckets keeps none; train without it");
   }
   check_output(request);
-  const ExampleStream stream =
-      read(request, {.labels = false, .optional_features = retrieval->item_features()});
   std::vector<OutputColumn> empty = copied_columns(request, {"row", "rank", "item", "score"});
   empty.insert(empty.end(), {{"row", std::vector<int64_t>()},
                              {"rank", std::vector<int64_t>()},
@@ -146,10 +176,11 @@ void Predictor::recommend(const Request& request, int64_t k) {
                              {"score", std::vector<float>()}});
   TableWriter writer(request.output, empty);
 
-  int64_t rows_before = 0;
-  while (const std::optional<Examples> examples = stream()) {
+  const auto write = [&](const Examples& examples, int64_t rows_before) {
+    const Output output = model_.infer(examples);
+    check_finite(output.value, rows_before);
     const Retrieval::Ranking ranking =
-        retrieval->recommend(model_.infer(*examples), *examples, k > 0 ? k : retrieval->k());
+        retrieval->recommend(output, examples, k > 0 ? k : retrieval->k());
     const std::vector<float> scores = to_vector<float>(ranking.scores);
     const std::vector<int64_t> items = to_vector<int64_t>(ranking.items);
     const int64_t places = ranking.items.size(1);
@@ -159,7 +190,7 @@ void Predictor::recommend(const Request& request, int64_t k) {
         continue;
       }
       auto column = columns.begin();
-      for (const std::vector<std::string>& copied : examples->batch.copied) {
+      for (const std::vector<std::string>& copied : examples.batch.copied) {
         column++->append(copied[i / places]);
       }
       column++->append(rows_before + i / places + 1);
@@ -168,9 +199,13 @@ void Predictor::recommend(const Request& request, int64_t k) {
       column->append(scores[i]);
     }
     writer.write(columns);
-    rows_before += examples->batch.size;
-  }
-  sparseloom::check();
+  };
+  const ReadOptions options{.labels = false, .optional_features = retrieval->item_features()};
+  with_rows(request, options, [&](const ExampleStream& stream) {
+    for (int64_t rows = 0; const auto examples = stream();) {
+      write(*examples, std::exchange(rows, rows + examples->batch.size));
+    }
+  });
   writer.commit();
 }
 

@@ -11,6 +11,8 @@ struct Request {
   std::string edges;  ///< for a graph; the training edges if empty
   std::string output;
   std::vector<std::string> copy_columns;
+  std::string encoding;  ///< that of the training files if empty
+  std::string split;     ///< the rows to evaluate; see ReadOptions
 };
 
 /// A run's best model.
@@ -24,18 +26,21 @@ class Predictor {
   int64_t epoch() const { return epoch_; }
 
   Evaluation evaluate(const ExampleStream& stream) { return objective_->evaluate(model_, stream); }
-  /// In a graph, `split` chooses the nodes.
-  Evaluation evaluate(const Request& request, Split split = Split::kTest);
+  Evaluation evaluate(const Request& request);
   void predict(const Request& request);
   /// The `k` best items for each row; the loss's own `k` if 0.
   void recommend(const Request& request, int64_t k);
   void export_table(const std::string& name, const std::string& output, bool as_int8) const;
 
  private:
-  ExampleStream read(const Request& request, ReadOptions options, Split split = Split::kTest) const;
+  /// Calls `use` on the request's rows. Names the row for which the model gives no number.
+  void with_rows(const Request& request, ReadOptions options,
+                 c10::function_ref<void(const ExampleStream&)> use) const;
+  bool is_training_data(const std::string& path) const;
   /// Refuses an output that would replace an input or a part of the run.
   void check_output(const Request& request) const;
 
+  Node manifest_;  // absent while the run is being trained
   Encoder encoder_;
   RunFolder folder_;
   at::Device device_;

@@ -85,10 +85,14 @@ Retrieval::Retrieval(const Node& config, const Schema& schema, Model& model)
     }
   }
 
-  const int64_t items = schema.tables[item.table].rows;
+  const int64_t items = model.is_for_checking() ? 1 : schema.tables[item.table].rows;
   const int64_t width = tower(model.placeholder_output(), 1).size(1);
   item_vectors_ = model.add_buffer("item_vectors", at::zeros({items, width}, at::kFloat));
   item_counts_ = model.add_buffer("item_counts", at::zeros({items}, at::kLong));
+  const bool counts_positives = !schema.classes.empty() && !schema.is_format_1;
+  item_positives_ = counts_positives
+                        ? model.add_buffer("item_positives", at::zeros({items}, at::kLong))
+                        : item_counts_;
 }
 
 at::Tensor Retrieval::loss(const Output& output, const Examples& examples) const {
@@ -106,10 +110,12 @@ at::Tensor Retrieval::loss(const Output& output, const Examples& examples) const
 
 void Retrieval::refresh(Model& model, const Splits& splits) {
   std::vector<int64_t> counts(item_counts_.size(0));
+  item_positives_.zero_();
   const ExampleStream stream = splits.undivided_stream(Split::kTrain);
   while (const std::optional<Examples> examples = stream()) {
     const at::Tensor& items = examples->batch.features[item_feature_].ids;
     const std::vector<int64_t> ids = to_vector<int64_t>(items);
+    item_positives_.index_add_(0, items, positives(*examples, items).to(at::kLong));
     std::vector<int64_t> first_rows;
     for (int64_t row = 0; row < std::ssize(ids); ++row) {
       if (counts[ids[row]]++ == 0) {
@@ -170,9 +176,11 @@ Evaluation Retrieval::evaluate(Model& model, const ExampleStream& stream) const 
   double hits = 0;
   double gain = 0;
   double popular_hits = 0;
-  const at::Tensor popularity = item_counts_.to(at::kFloat);
+  const at::Tensor popularity = item_positives_.to(at::kFloat);
+  int64_t rows_before = 0;
   while (const std::optional<Examples> examples = stream()) {
     const Output output = model.infer(*examples);
+    check_finite(output.value, std::exchange(rows_before, rows_before + examples->batch.size));
     if (examples->batch.size == 0) {
       continue;
     }

@@ -44,6 +44,7 @@ class Retrieval : public Objective {
   int64_t k_;
   at::Tensor item_vectors_;
   at::Tensor item_counts_;
+  at::Tensor item_positives_;  // the same tensor if every row counts
 };
 
 }  // namespace sparseloom::training

@@ -53,5 +53,8 @@ int64_t gpu_count();
 /// the one of `local_rank`.
 c10::Device choose_device(const std::string& name, const std::string& origin,
                           int64_t local_rank = 0);
+inline c10::Device configured_device(const Node& config, int64_t local_rank = 0) {
+  return choose_device(config["train"]["device"].text_or("auto"), "train.device", local_rank);
+}
 
 }  // namespace sparseloom::training

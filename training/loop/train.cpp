@@ -3,27 +3,19 @@
 #include <ATen/Parallel.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
-#include <sparseloom/core/format.h>
 
-#include <iomanip>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "training/data/spec.h"
 #include "training/distributed/core_binding.h"
+#include "training/loop/check.h"
 #include "training/loop/loop.h"
 #include "training/loop/predictor.h"
 #include "training/loop/spin_governor.h"
-#include "training/model/optimizer.h"
 #include "training/report/page.h"
 
 namespace sparseloom::training {
 namespace {
-
-at::Device configured_device(const Node& config, const Ranks& ranks = {}) {
-  return choose_device(config["train"]["device"].text_or("auto"), "train.device",
-                       ranks.local_rank());
-}
 
 Node leaders_json(const Ranks& ranks, const Json& own) {
   return Node(Json::parse(ranks.from_leader(own.dump())));
@@ -38,6 +30,20 @@ void check_same_command(const Node& config, Start start, const Ranks& ranks) {
   }
 }
 
+/// What a run that goes on has learned. If that file is lost, the same data gives it again.
+std::shared_ptr<const Encoding> learned_before(const RunFolder& folder) {
+  const Node manifest = folder.read_manifest();
+  try {
+    return folder.read_encoder(manifest).encoding();
+  } catch (const UserError& error) {
+    if (!manifest["encoder"]) {
+      throw;
+    }
+    note(concat(error.what(), "; learning it again from the data"));
+    return nullptr;
+  }
+}
+
 /// The leader encodes the rows, so there is one vocabulary. The others open its cache.
 Dataset open_dataset(const Node& config, const RunFolder& folder,
                      const std::optional<RunClaim>& claim, const Ranks& ranks) {
@@ -47,15 +53,28 @@ Dataset open_dataset(const Node& config, const RunFolder& folder,
     return {config, task, CacheOptions{folder.cache(), fingerprint, CacheRole::kReader}};
   }
   const CacheRole role = ranks.size() > 1 ? CacheRole::kWriter : CacheRole::kAlone;
-  Dataset dataset(config, task, CacheOptions{folder.cache(), claim->fingerprint(), role});
+  Dataset dataset(config, task,
+                  CacheOptions{folder.cache(), claim->fingerprint(), role,
+                               claim->continues() ? learned_before(folder) : nullptr});
+  const Node expected = claim->continues() ? folder.read_manifest()["encoder"] : Node();
+  if (expected && expected.text() != dataset.encoder().identity()) {
+    throw UserError("cannot resume: ", folder.encoder().string(),
+                    " is lost, and the data now gives ", "another; start again with --overwrite");
+  }
   leaders_json(ranks, claim->fingerprint());
   return dataset;
 }
 
-std::string describe_rows(const Dataset& dataset) {
-  return concat(format_count(dataset.rows(Split::kTrain)), " training, ",
-                format_count(dataset.rows(Split::kValid)), " validation and ",
-                format_count(dataset.rows(Split::kTest)), " test rows");
+/// Figures are worth nothing without the model that they are of.
+std::string finished_metrics(const RunFolder& folder) {
+  const Node manifest = folder.read_manifest();
+  folder.read_encoder(manifest);
+  try {
+    verify_weights(folder.as_in(manifest));
+  } catch (const DamagedFile& error) {
+    throw DamagedFile(concat(error.what(), "; restore it, or start again with --overwrite"));
+  }
+  return read_file(folder.metrics());
 }
 
 /// Evaluates the saved model as `eval` would, and writes the report and the metrics.
@@ -76,17 +95,17 @@ std::string finish_run(const Node& config, const RunFolder& folder, const Splits
     return text;
   }
   const std::string title = std::filesystem::weakly_canonical(folder.path).filename().string();
-  replace_file(folder.report(), report_page(title, config, history, predictor.epoch(), results));
-  replace_file(folder.metrics(), text);
+  folder.write(folder.report(), report_page(title, config, history, predictor.epoch(), results));
+  folder.write(folder.metrics(), text);
   std::cerr << "saved in " + folder.path.string() + "\n";
   return text;
 }
 
 }  // namespace
 
-std::string train(const Node& config, const RunFolder& folder, Start start, const Ranks& ranks) {
+std::string train(const Node& config, RunFolder folder, Start start, const Ranks& ranks) {
   const Settings settings(config);
-  const at::Device device = configured_device(config, ranks);
+  const at::Device device = configured_device(config, ranks.local_rank());
   const c10::DeviceGuard on_device(device);
   // The caller may be a Python program that goes on afterwards.
   const auto restore_threads = c10::make_scope_exit([&, before = at::get_num_threads()] {
@@ -102,92 +121,40 @@ std::string train(const Node& config, const RunFolder& folder, Start start, cons
     check_same_command(config, start, ranks);
   }
 
+  folder.remember_access();
   std::optional<RunClaim> claim;
   if (ranks.is_leader()) {
     claim.emplace(folder, start, config, data_fingerprint(config, task_of(config)));
   }
   std::string finished =
-      ranks.from_leader(claim && claim->is_finished() ? read_file(folder.metrics()) : "");
+      ranks.from_leader(claim && claim->is_finished() ? finished_metrics(folder) : "");
   if (!finished.empty()) {
     note(folder.path.string() + " is already finished; raise train.epochs to train further");
     return finished;
   }
   const Dataset dataset = open_dataset(config, folder, claim, ranks);
+  check_model(config, dataset, ranks);
+  folder.id = ranks.from_leader(claim ? claim->id(dataset.encoder()) : "");
   const SpinGovernor governor;  // First, to count the cores as OpenMP did.
   const CoreBinding binding(device.is_cpu() ? ranks : Ranks());
   const Splits splits(dataset, device, ranks);
 
   std::vector<Node> history;
   {
-    Loop loop(config, dataset.encoder(), splits, folder, device, ranks);
+    Loop loop(config, dataset.encoder(), splits, folder, device, ranks, start == Start::kResume);
     std::cerr << concat(describe_rows(dataset), ", on ", device,
                         ranks.size() > 1 ? concat(" and ", ranks.size(), " ranks") : "", "\n");
-    if (start == Start::kResume) {
-      loop.restore();
-    }
     if (claim) {
-      claim->begin();
-      dataset.encoder().save(folder.encoder());
+      claim->begin(dataset.encoder());
     }
     ranks.from_leader("");  // The others wait until the folder is ready.
     history = loop.run();
   }
+  if (claim) {
+    claim->finish();
+  }
   return finish_run(config, folder, splits, history,
                     Predictor(config, dataset.encoder(), folder, device, ranks), ranks);
-}
-
-void check_keys(const Node& config) {
-  const Settings settings(config);
-  const DataSpec spec(config, task_of(config));
-  read_optimizer(config["optimizer"]);
-}
-
-std::string check_config(const Node& config) {
-  const Settings settings(config);
-  configured_device(config);
-  const Dataset dataset(config, task_of(config));
-  const Schema& schema = dataset.schema();
-  Model model(config, schema, {.purpose = Purpose::kChecking});
-  const optim::Optimizer optimizer = read_optimizer(config["optimizer"]);
-  monitored_metric(config, *make_objective(config, schema, model));
-
-  std::ostringstream text;
-  size_t name_width = 8;
-  for (const Model::Part& part : model.parts()) {
-    name_width = std::max(name_width, part.name.size() + 2);
-  }
-  const auto print = [&](const Model::Part& part, const std::string& parameters) {
-    text << std::left << std::setw(name_width) << part.name + " " << std::setw(16) << part.type
-         << std::setw(24) << part.shape << std::right << std::setw(14) << parameters << "\n";
-  };
-  text << describe_rows(dataset) << "\n\n";
-  print({"name", "type", "shape"}, "parameters");
-  int64_t table_parameters = 0;
-  double table_bytes = 0;
-  for (const TablePlan& table : model.tables()) {
-    const int64_t count = table.rows * table.config->dim;
-    print({table.config->name, "table", concat("[", table.rows, ", ", table.config->dim, "]")},
-          format_count(count));
-    table_parameters += count;
-    table_bytes += table.bytes;
-  }
-  for (const Model::Part& part : model.parts()) {
-    print(part, format_count(part.parameters));
-  }
-
-  // A step holds a copy and a gradient of each dense parameter, and a gradient of each activation.
-  const int64_t dense = model.dense_parameters();
-  const double dense_bytes = 3.0 * dense * sizeof(float) + slot_bytes(optimizer, 1, dense);
-  const int64_t rows = schema.has_graph
-                           ? dataset.graph().nodes.size
-                           : std::min(settings.batch_size, dataset.rows(Split::kTrain));
-  const double batch_bytes = 2 * rows * model.activation_bytes();
-  text << "\nparameters: " << format_count(table_parameters + dense) << " ("
-       << format_count(table_parameters) << " in tables, " << format_count(dense) << " in layers)\n"
-       << "memory: about " << format_bytes(table_bytes + dense_bytes + batch_bytes) << " ("
-       << format_bytes(table_bytes) << " for tables and " << format_bytes(dense_bytes)
-       << " for layers, with their optimizers; " << format_bytes(batch_bytes) << " for a batch)\n";
-  return text.str();
 }
 
 }  // namespace sparseloom::training

@@ -7,12 +7,6 @@ namespace sparseloom::training {
 
 /// Trains the config's model into `folder`, and returns the text of its metrics.json. The
 /// leader reads the data files and looks after the folder, which all ranks must see.
-std::string train(const Node& config, const RunFolder& folder, Start start, const Ranks& ranks);
-
-/// Checks the config against its data, and returns a description of the model.
-std::string check_config(const Node& config);
-
-/// The part of that check which needs no data.
-void check_keys(const Node& config);
+std::string train(const Node& config, RunFolder folder, Start start, const Ranks& ranks);
 
 }  // namespace sparseloom::training

@@ -125,6 +125,7 @@ Splits::Splits(const Dataset& dataset, at::Device device, Ranks ranks)
     std::ranges::transform(graph.split_nodes, split_nodes_.begin(), [&](const at::Tensor& nodes) {
       return nodes.defined() ? nodes.to(device) : nodes;
     });
+    nodes_on_host_ = graph.nodes;
     graph_ = graph_examples(std::move(graph), device);
   }
 }
@@ -141,6 +142,13 @@ ExampleStream Splits::stream(Split split, StreamOptions options) const {
     return stream_to(device_, dataset_.stream(split, options));
   }
   Examples examples = *graph_;
+  if (std::optional<Batch> nodes = dataset_.with_hidden_ids(nodes_on_host_, options)) {
+    for (size_t i = 0; i < nodes->features.size(); ++i) {
+      if (const at::Tensor& ids = nodes->features[i].ids; ids.defined()) {
+        examples.batch.features[i].ids = ids.to(device_);
+      }
+    }
+  }
   examples.score_nodes(split_nodes_.at(static_cast<size_t>(split)), ranks_);
   return stream_of(std::move(examples));
 }

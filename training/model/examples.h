@@ -60,6 +60,7 @@ class Splits {
   at::Device device_;
   Ranks ranks_;
   std::optional<Examples> graph_;
+  Batch nodes_on_host_;
   std::array<at::Tensor, 3> split_nodes_;
 };
 

@@ -1,5 +1,8 @@
 #include "training/model/layer.h"
 
+#include "training/model/memory.h"
+#include "training/model/optimizer.h"
+
 namespace sparseloom::training {
 namespace {
 
@@ -95,12 +98,25 @@ int64_t LayerBuilder::width(const Node& setting) const {
   return std::ssize(schema_.classes);
 }
 
-at::Tensor LayerBuilder::allocate(at::IntArrayRef sizes) const {
-  if (c10::multiply_integers(sizes) > kMaxParameterElements) {
+at::Tensor LayerBuilder::allocate(at::IntArrayRef sizes,
+                                  c10::function_ref<void(const at::Tensor&)> fill) const {
+  const int64_t count = c10::multiply_integers(sizes);
+  if (count > kMaxParameterElements) {
     config_.fail("needs a parameter of shape ", sizes, ", but the limit is ", kMaxParameterElements,
                  " elements");
   }
-  return at::empty(sizes, at::kFloat);
+  if (!parameters_.are_for_checking()) {
+    at::Tensor values = at::empty(sizes, at::kFloat);
+    fill(values);
+    return values;
+  }
+  check_fits(config_, "the layers",
+             (parameters_.count() + count) * bytes_per_parameter(optim::SGD{}),
+             "make them smaller");
+  // Pages of zeros that are only read take no memory.
+  void* zeros = std::calloc(count + 1, sizeof(float));
+  TORCH_CHECK(zeros != nullptr, "out of memory");
+  return at::from_blob(zeros, sizes, std::free, at::dtype(at::kFloat));
 }
 
 std::string LayerBuilder::qualified(const std::string& name) const {
@@ -108,17 +124,20 @@ std::string LayerBuilder::qualified(const std::string& name) const {
 }
 
 Parameter LayerBuilder::parameter(const std::string& name, at::IntArrayRef sizes, double value) {
-  return parameters_.add(qualified(name), allocate(sizes).fill_(value));
+  return parameters_.add(qualified(name), allocate(sizes, [&](auto& all) { all.fill_(value); }));
 }
 
 Parameter LayerBuilder::random_parameter(const std::string& name, at::IntArrayRef sizes,
                                          int64_t outputs) {
+  outputs_ += outputs;
   const double bound = std::sqrt(6.0 / (sizes.back() + outputs));
-  return parameters_.add(qualified(name), allocate(sizes).uniform_(-bound, bound));
+  return parameters_.add(qualified(name),
+                         allocate(sizes, [&](auto& all) { all.uniform_(-bound, bound); }));
 }
 
 at::Tensor LayerBuilder::buffer(const std::string& name, at::IntArrayRef sizes, double value) {
-  return parameters_.add_buffer(qualified(name), allocate(sizes).fill_(value));
+  return parameters_.add_buffer(qualified(name),
+                                allocate(sizes, [&](auto& all) { all.fill_(value); }));
 }
 
 LayerType::LayerType(const std::string& name, Forward (*build)(LayerBuilder&), Node::Names keys)

@@ -73,17 +73,21 @@ class LayerBuilder {
   /// State that is saved with the model but has no gradient.
   at::Tensor buffer(const std::string& name, at::IntArrayRef sizes, double value);
 
+  /// The numbers that the layer's maps give for each row.
+  int64_t outputs() const { return outputs_; }
+
   /// Throws an error that lists the inputs with their shapes.
   [[noreturn]] void refuse_inputs(const std::string& reason) const;
 
  private:
-  at::Tensor allocate(at::IntArrayRef sizes) const;
+  at::Tensor allocate(at::IntArrayRef sizes, c10::function_ref<void(const at::Tensor&)> fill) const;
   std::string qualified(const std::string& name) const;
 
   Node config_;
   Values inputs_;
   const Schema& schema_;
   Parameters& parameters_;
+  int64_t outputs_ = 0;
 };
 
 /// A constant of this type adds a layer to the registry.

@@ -27,6 +27,7 @@ class Autocast {
   Autocast(const Autocast&) = delete;
   Autocast& operator=(const Autocast&) = delete;
   ~Autocast() {
+    at::autocast::clear_cache();  // It keeps the cast of every weight that is a leaf.
     at::autocast::set_autocast_enabled(device_, was_enabled_);
     at::autocast::set_autocast_dtype(device_, former_dtype_);
   }
@@ -91,7 +92,7 @@ Model::Model(const Node& config, const Schema& schema, const ModelOptions& optio
       uses_bfloat16_(config["train"]["precision"].choice_or("float32", {"float32", "bfloat16"}) ==
                      "bfloat16"),
       inputs_(config, schema, options),
-      parameters_(options.device, options.ranks) {
+      parameters_(options.device, options.ranks, options.purpose == Purpose::kChecking) {
   const at::NoGradGuard no_grad;
   const Examples examples = placeholder_examples(schema, options.device);
   Values placeholders = inputs_.forward(inputs_.prepare(examples, /*training=*/false));
@@ -118,9 +119,10 @@ Model::Model(const Node& config, const Schema& schema, const ModelOptions& optio
   for (const Layer& layer : layers_) {
     used.insert(layer.inputs.begin(), layer.inputs.end());
   }
+  const std::string loss = config["loss"].dump();
   for (size_t i = 0; i < parts_.size(); ++i) {
-    if (!used.contains(i) && options.purpose != Purpose::kInference &&
-        config["loss"].dump().find(concat('"', parts_[i].name, '"')) == std::string::npos) {
+    if (!used.contains(i) && options.purpose == Purpose::kChecking &&
+        loss.find(concat('"', parts_[i].name, '"')) == std::string::npos) {
       note(concat("no layer takes ", quote(parts_[i].name), " as an input"));
     }
     if (placeholders[i].dense.defined()) {
@@ -170,6 +172,9 @@ void Model::add_layer(const Node& config, const Schema& schema, Values& placehol
       rows.defined() && rows.numel() / rows.size(0) > 16 * LayerBuilder::kMaxWidth) {
     config.fail("gives ", placeholders.back().shape(), ", but the limit is ",
                 16 * LayerBuilder::kMaxWidth, " numbers for each row");
+  }
+  if (const at::Tensor& rows = placeholders.back().dense; rows.defined()) {
+    activation_bytes_ += sizeof(float) * std::max<double>(builder.outputs() - rows[0].numel(), 0);
   }
   parts_.push_back({name, config["type"].text(), placeholders.back().shape(),
                     parameters_.count() - parameters_before});

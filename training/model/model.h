@@ -37,6 +37,7 @@ class Model {
   /// Updates tables and layers with what backward collected, at `rate_factor` times their rates.
   void step(double rate_factor, std::optional<double> max_norm);
 
+  bool is_for_checking() const { return parameters_.are_for_checking(); }
   /// Makes a tensor part of what is saved.
   at::Tensor add_buffer(const std::string& name, const at::Tensor& initial) {
     return parameters_.add_buffer(name, initial);

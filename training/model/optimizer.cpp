@@ -61,6 +61,11 @@ double slot_bytes(const optim::Optimizer& optimizer, int64_t rows, int64_t dim) 
          sizeof(float);
 }
 
+double bytes_per_parameter(const optim::Optimizer& optimizer) {
+  constexpr int64_t kUsualWidth = 256;
+  return 3 * sizeof(float) + slot_bytes(optimizer, 1, kUsualWidth) / kUsualWidth;
+}
+
 bool is_slot(const std::string& name) {
   for (const std::string& type : optim::names()) {
     for (const optim::Slot& slot : slots_of(optim::make(type))) {

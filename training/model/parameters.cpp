@@ -22,6 +22,9 @@ at::Tensor Parameters::add_buffer(const std::string& name, const at::Tensor& ini
 }
 
 void Parameters::finish(const optim::Optimizer& optimizer) {
+  if (are_for_checking_) {
+    return;
+  }
   FeatureConfigs features;
   for (const auto& [name, value] : values_) {
     const at::Tensor rows = at::atleast_2d(*value).cpu();

@@ -13,7 +13,11 @@ using Parameter = std::shared_ptr<const at::Tensor>;
 /// dense layers have all of the tables' fused optimizers, with the same formulas, on both devices.
 class Parameters {
  public:
-  Parameters(at::Device device, Ranks ranks) : device_(device), ranks_(std::move(ranks)) {}
+  Parameters(at::Device device, Ranks ranks, bool are_for_checking)
+      : device_(device), ranks_(std::move(ranks)), are_for_checking_(are_for_checking) {}
+
+  /// Then they only have shapes, and `finish` does nothing.
+  bool are_for_checking() const { return are_for_checking_; }
 
   Parameter add(const std::string& name, const at::Tensor& initial);
   at::Tensor add_buffer(const std::string& name, const at::Tensor& initial);
@@ -35,6 +39,7 @@ class Parameters {
  private:
   at::Device device_;
   Ranks ranks_;
+  bool are_for_checking_;
   int64_t count_ = 0;
   std::vector<std::string> names_;  // in the order of their layers
   std::map<std::string, std::shared_ptr<at::Tensor>> values_;

@@ -4,9 +4,7 @@
 
 namespace sparseloom::training {
 
-/// For each table with `"pretrained"`, overwrites the rows whose ids are in that file. The file has
-/// the columns that `export` writes: "id", then a list "vector" or "vector_0", "vector_1" and so
-/// on.
+/// For each table with `"pretrained"`, overwrites the rows whose ids are in that file.
 void load_pretrained(const Node& config, const Encoder& encoder, Model& model);
 
 }  // namespace sparseloom::training

@@ -1,8 +1,6 @@
 #include "training/model/tables.h"
 
 #include <ATen/ATen.h>
-#include <sparseloom/core/format.h>
-#include <unistd.h>
 
 #include "training/model/optimizer.h"
 #include "training/run/files.h"
@@ -58,7 +56,7 @@ void read_placement(const Node& config, const Ranks& ranks, TableConfig& table) 
 TablePlan plan_table(const Node& config, const TableInfo& info, const optim::Optimizer& fallback,
                      const ModelOptions& options) {
   config.allow_keys({"dim", "combiner", "initializer", "optimizer", "dtype", "frozen", "pretrained",
-                     "memory", "dynamic", "placement", "rank"},
+                     "memory", "dynamic", "placement", "rank", "unseen_rate"},
                     kVocabularyKeys);
   const std::string dtype =
       config["dtype"].choice_or("float32", {"float32", "bfloat16", "float16"});
@@ -109,22 +107,10 @@ TablePlan plan_table(const Node& config, const TableInfo& info, const optim::Opt
 std::vector<TablePlan> plan_tables(const Node& config, const Schema& schema,
                                    const ModelOptions& options) {
   const optim::Optimizer fallback = read_optimizer(config["optimizer"]);
-  const double memory = static_cast<double>(::sysconf(_SC_PHYS_PAGES)) * ::sysconf(_SC_PAGESIZE);
-  double needed = 0;
   std::vector<TablePlan> plans;
+  plans.reserve(schema.tables.size());
   for (const TableInfo& info : schema.tables) {
-    const Node table = config["tables"][info.name];
-    const TablePlan& plan = plans.emplace_back(plan_table(table, info, fallback, options));
-    const int64_t sharers =
-        plan.config->placement == Placement::Replicated ? 1 : options.ranks.size();
-    const double on_this_host = plan.bytes * options.ranks.local_size() / sharers;
-    needed += plan.config->allocator || plan.config->dynamic ? 0 : on_this_host;
-    if (needed > memory && options.purpose != Purpose::kInference) {
-      table.fail("brings the tables to ", format_bytes(needed), ", but this machine has ",
-                 format_bytes(memory),
-                 "; lower \"dim\" or \"hash_buckets\", set \"memory\": \"mapped\", or train on "
-                 "more hosts");
-    }
+    plans.push_back(plan_table(config["tables"][info.name], info, fallback, options));
   }
   return plans;
 }

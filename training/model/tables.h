@@ -14,7 +14,7 @@ namespace sparseloom::training {
 enum class Purpose {
   kTraining,
   kInference,  ///< no optimizer state, and no initial values, since weights are loaded next
-  kChecking,   ///< tables of one row stand in for the real ones
+  kChecking,   ///< tables of one row stand in for the real ones, and layers take no memory
 };
 
 struct ModelOptions {
@@ -37,7 +37,7 @@ struct TablePlan {
 /// The keys of a table that say where it lives, which may change when a run is resumed.
 inline const Node::Names kPlacementKeys = {"placement", "rank"};
 
-/// In the order of the schema's tables. Refuses tables that this machine's memory cannot hold.
+/// In the order of the schema's tables.
 std::vector<TablePlan> plan_tables(const Node& config, const Schema& schema,
                                    const ModelOptions& options);
 

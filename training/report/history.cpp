@@ -53,8 +53,8 @@ History::History(const RunFolder& folder, int64_t epochs) {
       note(folder.history().string() + " had a broken line, which is left out");
     }
   }
-  replace_file(folder.history(), lines);
-  replace_file(folder.events(), events);
+  folder.write(folder.history(), lines);
+  folder.write(folder.events(), events);
   lines_.emplace(folder.history(), O_WRONLY | O_APPEND);
   events_.emplace(folder.events(), O_WRONLY | O_APPEND);
 }

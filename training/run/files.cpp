@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 
@@ -111,12 +112,26 @@ bool File::try_lock() {
 
 constexpr std::string_view kDraftPrefix = ".draft-";
 
-Draft::Draft(const fs::path& target) : target_(target), path_(target) {
+std::optional<Access> Access::of(const fs::path& file) {
+  struct stat status{};
+  if (::stat(file.c_str(), &status) != 0) {
+    return std::nullopt;
+  }
+  return Access{status.st_mode & ACCESSPERMS, status.st_uid, status.st_gid};
+}
+
+Draft::Draft(const fs::path& target, std::optional<Access> access)
+    : target_(target), path_(target) {
   // Standard output may lead to a regular file, which the shell holds open.
   if (target != "/dev/stdout" && (!fs::exists(target) || fs::is_regular_file(target))) {
     target_ = fs::weakly_canonical(fs::absolute(target));
     path_ = target_.parent_path() / (std::string(kDraftPrefix) + std::to_string(::getpid()) + "-" +
                                      target_.filename().string());
+    access_ = access ? access : Access::of(target_);
+  }
+  if (access_) {
+    // Private from the start, since one who opens it now could go on reading.
+    ::close(::open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
   }
 }
 
@@ -134,6 +149,12 @@ File Draft::create() const {
 void Draft::commit() {
   if (path_ != target_) {
     File(path_, O_RDONLY).sync();
+    if (access_) {
+      // Only root may give a file away. What one group was allowed must not pass to another.
+      const bool has_group = ::chown(path_.c_str(), access_->owner, access_->group) == 0 ||
+                             ::chown(path_.c_str(), -1, access_->group) == 0;
+      ::chmod(path_.c_str(), access_->mode & (has_group ? ACCESSPERMS : ~S_IRWXG));
+    }
     fs::rename(path_, target_);
     File(target_.parent_path(), O_RDONLY | O_DIRECTORY).sync();
   }
@@ -144,13 +165,23 @@ void Draft::commit_as(const std::string& filename) {
   commit();
 }
 
-bool Draft::is_draft(const fs::path& path) {
-  return path.filename().string().starts_with(kDraftPrefix);
+std::string Draft::target_name(const fs::path& file) {
+  const std::string name = file.filename().string();
+  const size_t end = name.find_first_not_of("0123456789", kDraftPrefix.size());
+  const bool is_draft = name.starts_with(kDraftPrefix) && end > kDraftPrefix.size() &&
+                        end < name.size() && name[end] == '-';
+  return is_draft ? name.substr(end + 1) : "";
 }
 
 std::shared_ptr<void> map_scratch_file(const fs::path& folder, int64_t size) {
-  const Draft draft((folder.empty() ? fs::temp_directory_path() : folder) / "table");
+  const Draft draft((folder.empty() ? fs::temp_directory_path() : folder) / kScratchName);
   return File(draft.path(), O_RDWR | O_CREAT | O_EXCL).map(std::max<int64_t>(size, 1));
+}
+
+bool is_among(const fs::path& file, std::span<const fs::path> files) {
+  std::error_code absent;
+  return std::ranges::any_of(files,
+                             [&](auto& other) { return fs::equivalent(file, other, absent); });
 }
 
 std::string read_file(const fs::path& path) {
@@ -158,12 +189,6 @@ std::string read_file(const fs::path& path) {
   std::string bytes(file.size(), '\0');
   file.read_at(0, bytes);
   return bytes;
-}
-
-void replace_file(const fs::path& path, std::string_view bytes) {
-  Draft draft(path);
-  draft.create().write(bytes);
-  draft.commit();
 }
 
 }  // namespace sparseloom::training

@@ -1,9 +1,12 @@
 // Files that are whole or absent, whenever the process dies. Errors name the file and the cause.
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -42,11 +45,21 @@ class File {
   int descriptor_;
 };
 
+/// Who may use a file.
+struct Access {
+  mode_t mode;
+  uid_t owner;
+  gid_t group;
+
+  static std::optional<Access> of(const std::filesystem::path& file);
+};
+
 /// A name beside `target` to write under. `commit` moves the file over the target; without it the
 /// file is removed. A target that cannot be replaced, such as a pipe, is written directly.
 class Draft {
  public:
-  explicit Draft(const std::filesystem::path& target);
+  /// The file gets the `access` given, or else that of the file which it replaces.
+  explicit Draft(const std::filesystem::path& target, std::optional<Access> access = {});
   Draft(const Draft&) = delete;
   Draft& operator=(const Draft&) = delete;
   ~Draft();
@@ -57,17 +70,23 @@ class Draft {
   /// Under another name in the same folder.
   void commit_as(const std::string& filename);
 
-  static bool is_draft(const std::filesystem::path& path);
+  /// The name that a file was to get, if it is called as a draft is; else "".
+  static std::string target_name(const std::filesystem::path& file);
 
  private:
   std::filesystem::path target_;
   std::filesystem::path path_;
+  std::optional<Access> access_;
 };
+
+inline constexpr const char* kScratchName = "table";
 
 /// Memory that the system pages out to a file in `folder`, which has no name and so never remains.
 std::shared_ptr<void> map_scratch_file(const std::filesystem::path& folder, int64_t size);
 
+/// Under any name or link.
+bool is_among(const std::filesystem::path& file, std::span<const std::filesystem::path> files);
+
 std::string read_file(const std::filesystem::path& path);
-void replace_file(const std::filesystem::path& path, std::string_view bytes);
 
 }  // namespace sparseloom::training

@@ -1,12 +1,14 @@
 #include "training/run/run_folder.h"
 
 #include <fcntl.h>
-#include <fnmatch.h>
 
 #include <nlohmann/json.hpp>
+#include <regex>
+#include <set>
 
 #include "training/config/load.h"
-#include "training/data/dataset.h"
+#include "training/data/hash.h"
+#include "training/data/spec.h"
 #include "training/loop/settings.h"
 #include "training/model/tables.h"
 
@@ -15,10 +17,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kRunVersion = 1;
+constexpr int64_t kRunVersion = 2;
 
 /// The config without what a resumed run may change. Data files may move, if their contents stay.
-Node fixed_part(const Node& config, const Fingerprint& fingerprint) {
+Node fixed_part(const Node& config, const Fingerprint& fingerprint, bool is_format_1) {
   Json fixed = config.json();
   fixed.erase("$schema");
   fixed.erase("version");
@@ -34,6 +36,10 @@ Node fixed_part(const Node& config, const Fingerprint& fingerprint) {
     }
   }
   fixed["data"].erase("cache");
+  if (is_format_1) {
+    fixed["data"].erase("encoding");  // It may have been guessed, and must now be named.
+    fixed["data"].erase("quoted");
+  }
   for (const auto& [key, digest] : fingerprint) {
     std::string pointer = "/" + key;
     std::ranges::replace(pointer, '.', '/');
@@ -46,9 +52,11 @@ Node fixed_part(const Node& config, const Fingerprint& fingerprint) {
 
 std::vector<fs::path> RunFolder::shard_files() const {
   std::vector<fs::path> found;
+  static const std::regex kName(
+      R"((\.draft-\d+-step-\d+-rank-\d+|step-\d+-rank-\d+-[0-9a-f]{8})\.safetensors)");
   std::error_code absent;
   for (const fs::path& file : fs::directory_iterator(shards(), absent)) {
-    if (::fnmatch("*step-*-rank-*.safetensors", file.filename().c_str(), 0) == 0) {
+    if (std::regex_match(file.filename().string(), kName)) {
       found.push_back(file);
     }
   }
@@ -62,16 +70,62 @@ std::vector<fs::path> RunFolder::files() const {
   return all;
 }
 
+void RunFolder::remember_access() {
+  for (const fs::path& file : files()) {
+    if (const std::optional<Access> access = Access::of(file)) {
+      former_access.emplace(file.filename(), *access);
+    }
+  }
+}
+
+Draft RunFolder::draft(const fs::path& file) const {
+  const auto former =
+      former_access.find((file.parent_path() == shards() ? model() : file).filename());
+  const bool has_former = former != former_access.end() && !fs::exists(file);
+  return Draft(file, has_former ? std::optional(former->second) : std::nullopt);
+}
+
+void RunFolder::write(const fs::path& file, std::string_view bytes) const {
+  Draft whole = draft(file);
+  whole.create().write(bytes);
+  whole.commit();
+}
+
 Node RunFolder::read_manifest() const {
   if (!fs::is_regular_file(manifest())) {
     throw UserError(path.string(), " is not a run folder: it has no run.json");
   }
   Node stored = parse_json(read_file(manifest()), manifest().string());
-  if (stored["version"].dump() != std::to_string(kRunVersion)) {
-    throw UserError(manifest().string(), " has version ", stored["version"].dump(),
-                    ", but this sparseloom reads version ", kRunVersion);
+  if (!stored.is_object() || !stored["config"] || !stored["fingerprint"]) {
+    throw UserError(manifest().string(), " is not that of a run");
+  }
+  if (const Node version = stored["version"];
+      !version.is_number() || version.number() > kRunVersion) {
+    throw UserError(manifest().string(), " has version ", version.dump(),
+                    ", but this sparseloom reads versions up to ", kRunVersion);
   }
   return stored;
+}
+
+Encoder RunFolder::read_encoder(const Node& manifest) const {
+  Encoder stored = Encoder::load(encoder());
+  if (manifest["encoder"] ? manifest["encoder"].text() != stored.identity()
+                          : !stored.schema().is_format_1) {
+    throw UserError(encoder().string(), " is from another run than the run.json beside it");
+  }
+  return stored;
+}
+
+void RunFolder::check_own(const TensorFile& file) const {
+  const bool must_be_final = file.path() == model() && !model_checksum.empty();
+  if ((file.has_metadata(kRunKey) ? file.metadata(kRunKey) : "") != id ||
+      (must_be_final && file.metadata("crc32c") != model_checksum)) {
+    throw UserError(file.path().string(), " is from another run than the run.json beside it");
+  }
+}
+
+RunFolder RunFolder::as_in(const Node& manifest) const {
+  return {path, manifest["id"].text_or(""), manifest["model"].text_or("")};
 }
 
 RunClaim::RunClaim(RunFolder folder, Start start, Node config, Fingerprint fingerprint)
@@ -84,19 +138,29 @@ RunClaim::RunClaim(RunFolder folder, Start start, Node config, Fingerprint finge
   if (!lock_.emplace(folder_.path, O_RDONLY | O_DIRECTORY).try_lock()) {
     throw std::runtime_error(name + " is in use by another process that is training in it");
   }
+  for (const auto& [key, paths] : data_paths(config_)) {
+    for (const fs::path& file : input_files(paths)) {
+      if (is_among(file, folder_.files())) {
+        throw UserError("--out: the run would replace ", file.string(), ", which is in ", key);
+      }
+    }
+  }
   if (start == Start::kOverwrite) {
     return;
   }
+  check_is_run();
 
   const auto exists = [](const fs::path& file) { return fs::exists(file); };
-  if (!exists(folder_.manifest()) && std::ranges::any_of(folder_.files(), exists)) {
-    throw UserError(name, " is not a run folder, but has files that a run would replace; choose ",
-                    "another --out, or pass --overwrite");
-  }
   const bool has_finished = exists(folder_.metrics());
   const bool has_checkpoint = std::ranges::any_of(folder_.checkpoints(), exists);
-  if (!has_finished && !has_checkpoint) {
+  if (!has_finished && !has_checkpoint && !exists(folder_.model())) {
     return;
+  }
+  // Training writes its log before its first model, and its last step ends with a checkpoint.
+  if (!has_finished && !has_checkpoint &&
+      (!exists(folder_.history()) || folder_.read_manifest()["model"])) {
+    throw UserError(name, " holds a run's model with no checkpoint, as when it is copied for ",
+                    "serving; pass --overwrite to replace it, or another --out");
   }
   if (start == Start::kNew) {
     throw UserError(name, " already holds ", has_finished ? "a finished" : "an unfinished",
@@ -104,14 +168,14 @@ RunClaim::RunClaim(RunFolder folder, Start start, Node config, Fingerprint finge
                     "--out");
   }
   check_same_run();
-  continues_ = true;
+  continues_ = has_finished || has_checkpoint;
   const Node before = folder_.read_manifest()["config"]["train"];
   is_finished_ = has_finished &&
                  std::ranges::all_of(Node::Names{"epochs", "max_steps", "patience"},
                                      [&](const std::string& key) {
                                        return before[key].dump() == config_["train"][key].dump();
                                      });
-  if (!is_finished_ && !has_checkpoint) {
+  if (!is_finished_ && !has_checkpoint && has_finished) {
     throw UserError(name, " holds a finished run without a checkpoint, so it cannot be extended");
   }
 }
@@ -122,6 +186,20 @@ RunClaim::~RunClaim() {
   if (made_folder_ && !fs::exists(folder_.manifest(), ignored)) {
     fs::remove_all(folder_.cache(), ignored);
     fs::remove(folder_.path, ignored);
+  }
+}
+
+void RunClaim::check_is_run() const {
+  if (std::ranges::none_of(folder_.files(),
+                           [](const fs::path& file) { return fs::exists(file); })) {
+    return;
+  }
+  try {
+    folder_.read_manifest();
+  } catch (const UserError& error) {
+    throw UserError(error.what(),
+                    "; it has files that a run would replace, so choose another --out, ",
+                    "or pass --overwrite");
   }
 }
 
@@ -136,25 +214,58 @@ void RunClaim::check_same_run() const {
       refuse("the data in " + key);
     }
   }
-  const std::string difference = first_difference(fixed_part(stored["config"], fingerprint_),
-                                                  fixed_part(config_, fingerprint_));
+  const std::string difference =
+      first_difference(fixed_part(stored["config"], fingerprint_, !stored["id"]),
+                       fixed_part(config_, fingerprint_, !stored["id"]));
   if (!difference.empty()) {
     refuse("the config's " + difference);
   }
 }
 
-void RunClaim::begin() {
-  for (const fs::path& file : continues_ ? std::vector{folder_.metrics()} : folder_.files()) {
-    fs::remove(file);
+std::string RunClaim::id(const Encoder& encoder) const {
+  if (continues_) {
+    return folder_.read_manifest()["id"].text_or("");
   }
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder_.path)) {
-    if (Draft::is_draft(entry.path())) {
-      fs::remove(entry.path());
+  // Not random, so that the same training writes the same bytes.
+  Json model = fixed_part(config_, fingerprint_, /*is_format_1=*/false).json();
+  model.erase("data");
+  return concat(std::hex, hash_bytes(encoder.identity() + nlohmann::json(model).dump()));
+}
+
+void RunClaim::begin(const Encoder& encoder) {
+  Json manifest = {{"version", 1}};
+  if (!encoder.schema().is_format_1) {
+    manifest = {{"version", kRunVersion}, {"id", id(encoder)}, {"encoder", encoder.identity()}};
+  }
+  manifest.update({{"fingerprint", fingerprint_}, {"config", config_.json()}});
+  manifest_ = Node(std::move(manifest));
+
+  std::set<std::string> own_names = {kScratchName};
+  for (const fs::path& file : folder_.files()) {
+    own_names.insert(file.filename());
+    if (!continues_ || file == folder_.metrics()) {
+      fs::remove(file);
     }
   }
-  const Json manifest = {
-      {"version", kRunVersion}, {"fingerprint", fingerprint_}, {"config", config_.json()}};
-  replace_file(folder_.manifest(), manifest.dump(2) + "\n");
+  for (const fs::path& file : fs::directory_iterator(folder_.path)) {
+    if (own_names.contains(Draft::target_name(file))) {
+      fs::remove(file);
+    }
+  }
+  folder_.write(folder_.manifest(), manifest_.dump(2) + "\n");
+  if (!encoder.schema().is_format_1) {
+    Draft draft = folder_.draft(folder_.encoder());
+    encoder.save(draft.path());
+    draft.commit();
+  }
+}
+
+void RunClaim::finish() {
+  if (manifest_["id"]) {
+    Json manifest = manifest_.json();
+    manifest["model"] = TensorFile(folder_.model(), /*is_trusted=*/true).metadata("crc32c");
+    folder_.write(folder_.manifest(), manifest.dump(2) + "\n");
+  }
 }
 
 }  // namespace sparseloom::training

@@ -5,13 +5,19 @@
 #include <optional>
 
 #include "training/config/node.h"
-#include "training/data/cache_options.h"
-#include "training/run/files.h"
+#include "training/data/dataset.h"
+#include "training/run/safetensors.h"
 
 namespace sparseloom::training {
 
 struct RunFolder {
   std::filesystem::path path;
+  /// Its model and checkpoints carry this, and it follows from its encoder and config. Format 1 has
+  /// none.
+  std::string id;
+  std::string model_checksum;  ///< of a finished run
+  /// Of the files that were there before, by name.
+  std::map<std::string, Access> former_access;
 
   std::filesystem::path manifest() const { return path / "run.json"; }
   std::filesystem::path encoder() const { return path / "encoder.bin"; }
@@ -34,9 +40,23 @@ struct RunFolder {
   /// All but the cache. Removed in this order, they never look like a run that they are not.
   std::vector<std::filesystem::path> files() const;
 
+  void remember_access();
+  /// For one of the run's files, which keeps the access that it had in the run before.
+  Draft draft(const std::filesystem::path& file) const;
+  void write(const std::filesystem::path& file, std::string_view bytes) const;
+
   /// Has the run's "config" and the "fingerprint" of its data.
   Node read_manifest() const;
+  /// Refuses that of another run.
+  Encoder read_encoder(const Node& manifest) const;
+  /// Refuses a model or a checkpoint of another run.
+  void check_own(const TensorFile& file) const;
+  /// The same folder, with the id and the final model that `manifest` names.
+  RunFolder as_in(const Node& manifest) const;
 };
+
+/// The metadata key under which a model or a checkpoint has the id of its run.
+inline const std::string kRunKey = "run";
 
 enum class Start { kNew, kResume, kOverwrite };
 
@@ -53,15 +73,23 @@ class RunClaim {
   /// Whether the run has already done all that the config asks.
   bool is_finished() const { return is_finished_; }
   const Fingerprint& fingerprint() const { return fingerprint_; }
-  /// Clears away what this start replaces, and records the config.
-  void begin();
+  /// Whether there is a checkpoint to go on from, and so an encoder.
+  bool continues() const { return continues_; }
+  /// The id that the run has, or will have with this encoder.
+  std::string id(const Encoder& encoder) const;
+  /// Clears away what this start replaces, and records the config and the encoder.
+  void begin(const Encoder& encoder);
+  /// Records which model is the final one.
+  void finish();
 
  private:
+  void check_is_run() const;
   void check_same_run() const;
 
   RunFolder folder_;
   Node config_;
   Fingerprint fingerprint_;
+  Node manifest_;
   bool made_folder_;
   bool continues_ = false;
   bool is_finished_ = false;

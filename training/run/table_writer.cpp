@@ -5,7 +5,7 @@
 #include <charconv>
 
 #include "training/config/error.h"
-#include "training/data/values/cell.h"
+#include "training/data/values/words.h"
 
 namespace sparseloom::training {
 namespace {
@@ -81,16 +81,6 @@ std::filesystem::path writable(const std::string& name) {
 }
 
 }  // namespace
-
-bool looks_like_formula(const std::string& text) {
-  if (text.size() < 2 || std::string_view("=+-@\t\r").find(text[0]) == std::string_view::npos) {
-    return false;
-  }
-  double number = 0;
-  const char* end = text.data() + text.size();
-  const bool has_sign = text[0] == '+' || text[0] == '-';
-  return !has_sign || std::from_chars(text.data() + 1, end, number).ptr != end;
-}
 
 int64_t OutputColumn::rows() const {
   return std::visit([](const auto& all) { return std::ssize(all); }, cells) /

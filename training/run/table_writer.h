@@ -10,8 +10,8 @@
 
 namespace sparseloom::training {
 
-using Cells = std::variant<std::vector<std::string>, std::vector<float>, std::vector<int64_t>,
-                           std::vector<int8_t>>;
+using Cells = std::variant<std::vector<std::string>, std::vector<float>, std::vector<double>,
+                           std::vector<int64_t>, std::vector<int8_t>>;
 
 struct OutputColumn {
   std::string name;
@@ -51,8 +51,5 @@ class TableWriter {
   Draft draft_;
   std::unique_ptr<TableFormat> format_;
 };
-
-/// Whether a spreadsheet would run the text as a formula. CSV and TSV put a `'` before such text.
-bool looks_like_formula(const std::string& text);
 
 }  // namespace sparseloom::training

@@ -126,7 +126,7 @@ def test_the_schema_accepts_our_configs_and_refuses_a_wrong_key(project):
     validator.check_schema(SCHEMA)
     for file in set(CONFIGS.glob("*.json")) - {CONFIGS / "schema.json"}:
         validator.validate(json.loads(file.read_text()))
-    validator.validate(json.loads(project.run("init", "train.csv", "--label", "clicked")))
+    validator.validate(json.loads(project.run("init", "train.csv", "--label=clicked", "--keep=*")))
     project.config["model"][0]["units"] = 3
     assert not validator.is_valid(project.config)
 

@@ -32,7 +32,7 @@ def test_paths_are_relative_to_the_config_but_set_to_the_current_folder(work):
         ('{"data": {"label": "a", "label": "b"}}', 'duplicate key "data.label"'),
         ('{\n"data": {,}}', "line 2, column 10"),
         ("[" * 100_000, "nested more than 32"),
-        (" " * 2**21, "limit of 1 MiB"),
+        (" " * (2**24 + 1), "limit of 16 MiB"),
         ('{"version": 2}', "version: is 2"),
         ("[]", "must be a JSON object"),
     ],

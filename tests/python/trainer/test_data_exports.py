@@ -31,12 +31,6 @@ def test_an_id_column_with_gaps_gives_the_same_rows_from_csv_and_parquet(work, t
     assert values[3:] == values[:3]
 
 
-def test_spellings_that_training_tells_apart_stay_apart(work):
-    work.write("data.csv", "x,y\n7,0\n7.0,1\n8,0\n")
-    work.write("test.csv", "x,y\n7.0,0\n7,1\n08,0\n8.5,1\n")
-    assert work.values(ID, test="test.csv")[3:] == ["7.0", "7", "<unseen>", "<unseen>"]
-
-
 @pytest.mark.parametrize("kind", ["parquet", "csv"])
 @pytest.mark.parametrize("columns", [["x"], ["y", "x"]])
 def test_partitions_are_columns(work, kind, columns):
@@ -81,11 +75,12 @@ def test_a_column_that_cannot_be_text_is_named_with_a_way_out(work):
     assert "--ignore" in work.stderr
 
 
-def test_a_key_that_comes_too_late_gets_a_note(work):
-    lines = [json.dumps({"x": "ab"[i % 2] * 200, "y": i % 2}) for i in range(12_000)]
-    work.write("data.jsonl", "\n".join([*lines, '{"x": "a", "none": null, "late": 1, "y": 0}']))
-    work.run("init", "data.jsonl", "--label", "y")
-    assert 'line 12001: the key "late" is not read' in work.stderr
+def test_a_key_may_first_come_far_down_or_be_respelled(work):
+    lines = [json.dumps({"a_b": "ab"[i % 2] * 200, "y": i % 3 % 2}) for i in range(12_000)]
+    work.write("data.jsonl", "\n".join([*lines, '{"aB": "c", "x": "late", "y": 0}']))
+    assert list(json.loads(work.run("init", "data.jsonl", "--label=y"))["features"]) == ["a_b", "x"]
+    rows = work.preview({"x": ID, "a_b": ID}, train="data.jsonl")
+    assert rows[-1]["features"] == {"x": "late", "a_b": "c"}
 
 
 def test_load_takes_untidy_columns(work):

@@ -76,7 +76,8 @@ def test_buckets_do_not_collapse_on_a_column_of_mostly_zeros(work):
 def test_dates(work):
     times = pd.date_range("1999-12-01", periods=60, freq="3037h")
     patterns = [
-        "%Y-%m-%dT%H:%M:%S+02:00",
+        "%Y-%m-%dT%H:%M:%SZ",
+        "%Y%m%d%H%M%S",
         "%d.%m.%Y %H:%M",
         "%d/%m/%y %H:%M:%S",
         "%m/%d/%Y %I:%M %p",
@@ -123,7 +124,7 @@ def test_hashed_ids_are_stable_and_spread(work):
 
 
 def test_crosses_and_weights(work):
-    work.write("data.csv", "a,b,bag,w,pairs,n,y\n1,23,p|q,2|0.5,p:2 q,3,1\n12,3,,,,0,0\n")
+    work.write("data.csv", "a,b,bag,w,pairs,n,y\n1,23,p|q,2|0.5,p:2 q,3,1\n12,3,,,,0.5,0\n")
     features = {
         "cross": {"type": "cross", "columns": ["a", "b"], **ID},
         "bag": {"weights": "w", **ID},
@@ -133,7 +134,7 @@ def test_crosses_and_weights(work):
     assert first["features"].pop("cross") != second["features"].pop("cross")
     assert first["features"] == {"bag": [["p", 2], ["q", 0.5]], "pairs": [["p", 2], ["q", 1]]}
     assert second["features"] == {"bag": [], "pairs": []}
-    assert (first["weight"], second["weight"]) == (3, 0)
+    assert (first["weight"], second["weight"]) == (3, 0.5)
 
 
 def test_a_history_holds_only_earlier_training_items(work):
@@ -185,7 +186,9 @@ def test_a_split_by_time_holds_out_the_latest_rows(work):
         (["ham", "spam", "ham"], {"positive": "ham"}, [1, 0, 1]),
         (["1", "-1", "1.0"], {}, [1, 0, 1]),
         (["3", "4", "4.5"], {"threshold": 4}, [0, 1, 1]),
-        (["1", "", "NA", "0"], {"skip_unlabeled": True}, [1, 0]),
+        (["-", "+", "+"], {}, [0, 1, 1]),
+        (["N", "y", "TRUE", "n", "0"], {}, [0, 1, 1, 0, 0]),
+        (["1", "", "NA", "0"], {"skip_unlabeled": True, "missing_in": {"y": "NA"}}, [1, 0]),
         (["2.0", "b", "2"], {"loss": "cross_entropy"}, ["2", "b", "2"]),
         (["2.5", "-1"], {"loss": "mean_squared_error"}, [2.5, -1]),
     ],

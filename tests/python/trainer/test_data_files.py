@@ -1,8 +1,10 @@
 """A file as people really save it reads like a clean one, and a broken one names its fault."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import random
 
 import pyarrow as pa
@@ -71,9 +73,6 @@ FORMS = {
     "pipes": to_csv([HEADER, *ROWS], delimiter="|"),
     "all quoted": to_csv([HEADER, *ROWS], quoting=1),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
-    "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
-    "windows-1252": CLEAN.encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "no final line end": CLEAN.rstrip(),
@@ -85,9 +84,10 @@ FORMS = {
     "separator ends rows": to_csv([HEADER, *[[*row, ""] for row in ROWS]]),
     "decimal commas": respelled("price", ["1.234,5", "0,25", "", "-3"], delimiter=";"),
     "thousands": respelled("price", ["$1,234.50", "25%", "N/A", "(3)"]),
-    "missing spellings": respelled("city", [*(row[1] for row in ROWS[:3]), "NULL"]),
+    "missing spellings": respelled("price", ["1234.5", "0.25", "NULL", "-3"]),
     "yes and no": respelled("y", ["Yes", "no", "FALSE", "true"]),
     "gzip": gzip.compress(CLEAN.encode()),
+    "bzip2": bz2.compress(CLEAN.encode()),
     "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
     "json lines": "\n".join(map(json.dumps, RECORDS)),
     "json lines with NaN": "\n".join(map(json.dumps, RECORDS)).replace("null", "NaN"),
@@ -169,6 +169,7 @@ BROKEN = {
     "mixed encodings": (b"\xef\xbb\xbfx,y\na,1\n\xe9,0\n", "line 3: is not valid UTF-8"),
     "cut gzip": (gzip.compress(b"x,y\n" + b"a,1\n" * 999)[:-12], "cannot read"),
     "cut parquet": (FORMS["parquet"][:-20], "cannot read"),
+    "xz": (lzma.compress(CLEAN.encode()), "is compressed with xz"),
     "spreadsheet": (b"PK\3\4", "save it as CSV"),
     "bad json": ('{"x": 1, "y": 1}\n{"x": 1,\n', "line 2"),
     "json key twice": ('{"x": 1, "x": 2, "y": 1}\n', 'line 1: duplicate key "x"'),
@@ -189,18 +190,28 @@ def test_a_broken_file_is_refused_by_name(work, fault):
 
 def test_settings_override_what_would_be_detected(work):
     work.write("data.csv", 'x~y\n"Привет~1\nNA~0\n'.encode("koi8-r"))
-    settings = {"separator": "~", "encoding": "KOI8-R", "quoted": False, "missing": []}
+    settings = {"separator": "~", "encoding": "KOI8-R", "quoted": False}
     assert work.values({"table": "t"}, **settings) == ['"Привет', "NA"]
 
 
-def test_quotes_that_swallow_rows_get_a_warning(work):
-    work.write("data.csv", 'a\tx\ty\n1\tfirst\t0\n2\t"Weird\t1\n3\tlost\t0\n4\tTV 32"\t1\n')
-    assert len(work.values({"table": "t"})) == 2
-    assert "line 3: warning: one quoted value takes in 2 more lines" in work.stderr
-    assert len(work.values({"table": "t"}, quoted=False)) == 4
-    work.write("data.csv", CLEAN)
-    work.preview(FEATURES)
-    assert "warning" not in work.stderr
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("WINDOWS-1251", "Иван"), ("WINDOWS-1252", "Zoë"), ("UTF-16", "山田")]
+)
+def test_another_encoding_than_utf8_must_be_named(work, encoding, name):
+    work.write("data.csv", f"x,y\n{name},1\nb,0\n{name},0\n".encode(encoding))
+    assert "data.encoding" in work.refusal(ID)
+    assert encoding in work.stderr
+    assert work.values({"table": "t"}, encoding=encoding) == [name, "b", name]
+    config = json.loads(work.run("init", "data.csv", "--label=y", "--encoding", encoding))
+    assert config["data"]["encoding"] == encoding
+
+    work.run("train", work.configure(ID), "--out=run", "--encoding", encoding)
+    work.write("new.csv", f"x\n{name}\n")
+    said = work.run("predict", "run", "--data=new.csv", "--output=-", "--encoding=UTF-8")
+    run = sl.load("run")
+    assert (
+        run.predict("data.csv")[0] == run.predict("new.csv", encoding="UTF-8") == float(said[11:])
+    )
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,11 @@ def edges(rows):
     [
         ("source,target\na,b\nc,a\n", [1, 1]),
         ("To;From;Weight\nb;a;0,5\na;c;2\n", [0.5, 2]),
-        ("citing,cited,strength\na,b,0.5\nc,a,2\n", [0.5, 2]),
+        ("user,friend,timestamp\na,b,1700000000\nc,a,1700000001\n", [1, 1]),
+        ("source,target,\na,b,0.5\nc,a,2\n", [0.5, 2]),
+        ("source,target,\na,b,\nc,a,\n", [1, 1]),
+        (",u,v\n0,a,b\n1,c,a\n", [1, 1]),
+        ("# Nodes: 4 Edges: 2\n# From\tTo\n" * 50 + "a\tb\nc\ta\n", [1, 1]),
         ("# a comment on the graph\na b\nc a\n", [1, 1]),
         ("a\tb\t0.5\nc\ta\t2\n", [0.5, 2]),
         (BANNER + "% comment\n4 4 2\n2 3 0.5\n3 1 2\n", [0.5, 2]),

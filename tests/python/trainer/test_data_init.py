@@ -9,16 +9,6 @@ import pytest
 from support import real_data
 
 
-def init(work, frame, *flags):
-    frame.to_csv(work.folder / "data.csv", index=False)
-    return json.loads(work.run("init", "data.csv", "--label", "y", *flags))
-
-
-def train(work, config, *flags, run="run"):
-    work.run("train", work.write("config.json", json.dumps(config)), "--out", run, *flags)
-    return json.loads((work.folder / run / "metrics.json").read_text())
-
-
 def test_columns_get_their_types(work):
     random = np.random.default_rng(0)
     size = 4000
@@ -43,7 +33,7 @@ def test_columns_get_their_types(work):
             "y": y,
         }
     )
-    config = init(work, frame, "--ignore", "secret")
+    config = work.init(frame, "--ignore", "secret", "--keep", "refund")
     kinds = {
         name: feature.get("type", "bag" if "separator" in feature else "id")
         for name, feature in config["features"].items()
@@ -57,8 +47,6 @@ def test_columns_get_their_types(work):
     }
     assert config["features"]["spend"]["transform"] == "log"
     assert all(f'left out "{name}"' in work.stderr for name in ["row", "token", "country"])
-    assert work.stderr.count("gives the label away") == 1
-    assert '"refund" gives the label away' in work.stderr
 
 
 @pytest.mark.parametrize(
@@ -73,9 +61,10 @@ def test_columns_get_their_types(work):
 )
 def test_each_kind_of_label_trains_unedited(work, labels, loss, metric, bounds):
     x = np.random.default_rng(0).integers(len(labels), size=300)
-    config = init(work, pd.DataFrame({"x": np.array(list("abcde"))[x], "y": np.array(labels)[x]}))
+    frame = pd.DataFrame({"x": np.array(list("abcde"))[x], "y": np.array(labels)[x]})
+    config = work.init(frame, "--keep=*")
     assert config["loss"] == loss
-    found = train(work, config, "--set", "train.epochs=15")["valid"][metric]
+    found = work.train(config, "--set", "train.epochs=15")["valid"][metric]
     assert bounds[0] <= found <= bounds[1]
 
 
@@ -98,8 +87,7 @@ def test_real_data_reaches_its_figure(work, name, label, seeds, auc):
     files = [real_data(f"{name}/{split}.csv") for split in ("train", "test")]
     config = json.loads(work.run("init", files[0], "--label", label, "--test", files[1]))
     runs = [
-        train(work, config, "--set", f"train.seed={seed}", run=f"run{seed}")
-        for seed in range(seeds)
+        work.train(config, "--set", f"train.seed={seed}", run=f"run{seed}") for seed in range(seeds)
     ]
     assert np.mean([metrics["test"]["auc"] for metrics in runs]) >= auc
 
@@ -111,11 +99,6 @@ def test_daily_parts_get_the_date_order_that_later_ones_show(work):
     config = work.run("init", "days", "--label", "y")
     assert json.loads(config)["data"]["date_order"] == "day_first"
     work.run("check", work.write("config.json", config))
-
-
-def test_a_class_that_is_spelled_like_a_missing_value_gets_a_warning(work):
-    init(work, pd.DataFrame({"x": list("ab") * 30, "y": ["None", "Low", "High"] * 20}))
-    assert 'the label "None" is read as missing' in work.stderr
 
 
 def sales(size=600):
@@ -142,7 +125,7 @@ def sales(size=600):
 def test_a_stray_value_is_named_and_read_as_missing(work, column, stray, kind):
     frame = sales()
     frame.loc[40, column], frame.loc[7, "price"] = stray, "NA"
-    config = init(work, frame)
+    config = work.init(frame)
     assert f'data.csv, line 42, column "{column}": "{stray}" is not' in work.stderr
     assert config["features"][column]["type"] == kind
     work.run("check", work.write("config.json", json.dumps(config)))
@@ -154,27 +137,27 @@ def test_a_stray_value_is_named_and_read_as_missing(work, column, stray, kind):
 def test_a_stray_label_does_not_change_the_task(work, labels, loss):
     frame = sales().assign(y=list(labels) * (600 // len(labels)))
     frame.loc[40, "y"] = "unrated"
-    config = init(work, frame)
+    config = work.init(frame)
     assert 'data.csv, line 42, column "y": "unrated" is not' in work.stderr
     assert config["loss"] == loss
     work.run("check", work.write("config.json", json.dumps(config)))
-    assert init(work, frame, "--set", "data.missing=[]")["loss"] == "cross_entropy"
+    assert work.init(frame, "--set", "data.missing=[]", "--keep=y")["loss"] == "cross_entropy"
 
 
 @pytest.mark.parametrize("labels", [["0", "1", "many"], [*map(str, range(1, 31)), *["many"] * 20]])
 def test_a_class_in_words_is_no_stray_value(work, labels):
     frame = sales().assign(y=labels * (600 // len(labels)))
     frame.loc[40, "price"] = "many"
-    assert init(work, frame)["data"]["missing_in"] == {"price": ["many"]}
+    assert work.init(frame)["data"]["missing_in"] == {"price": ["many"]}
 
 
 def test_a_stray_value_keeps_its_meaning_in_other_columns(work):
     frame = sales().assign(split=["train", "valid", "test"] * 200, plan=["free", ""] * 300)
     frame.loc[[40, 41], "price"] = ["test", "free"]
-    config = init(work, frame, "--set=train.epochs=1")
+    config = work.init(frame, "--set=train.epochs=1")
     assert config["data"]["split"] == "split"
     assert "plan" in config["features"]
-    assert "test" in train(work, config)
+    assert "test" in work.train(config)
     work.run("predict", "run", "--data", "data.csv", "--output", "out.csv", "--copy", "price")
     assert pd.read_csv("out.csv")["price"][40:42].tolist() == ["test", "free"]
 
@@ -182,9 +165,9 @@ def test_a_stray_value_keeps_its_meaning_in_other_columns(work):
 def test_the_advice_for_many_strays_can_be_followed(work):
     frame, texts = sales(), [f"error {letter}" for letter in "abcdef"]
     frame.loc[:6, "price"] = [*texts, "NA"]
-    assert "price" not in init(work, frame)["features"]
+    work.init(frame, status=2)
     assert """--set 'data.missing_in={"COLUMN": [""" in work.stderr
-    config = init(work, frame, "--set", f"data.missing_in={json.dumps({'price': texts})}")
+    config = work.init(frame, "--set", f"data.missing_in={json.dumps({'price': texts})}")
     assert config["features"]["price"]["type"] == "number"
 
 
@@ -195,11 +178,23 @@ def test_set_is_checked(work, setting):
     assert setting[:4] in work.stderr
 
 
-def test_a_row_of_totals_gets_a_warning(work):
+def test_a_label_of_one_row_stops_init(work):
     frame = sales()
-    frame.loc[600] = ["Total", "", "", "311"]
-    init(work, frame)
-    assert 'line 602, column "y": "311" is the label of no other row' in work.stderr
+    frame.loc[40, "y"] = "11"
+    assert 'line 42, column "y": "11" is the label of no other row' in work.init(frame, status=2)
+
+
+def test_a_stray_value_is_found_among_more_values_than_are_counted(work):
+    frame = sales(110_000).drop(columns="sold")
+    frame.loc[109_999, "price"] = "#DIV/0!"
+    assert work.init(frame)["data"]["missing_in"] == {"price": ["#DIV/0!"]}
+
+
+def test_init_writes_no_config_that_train_would_refuse(work):
+    frame = sales().assign(sold=["01/02/2024", "03/04/2024"] * 300)
+    assert "data.date_order" in work.init(frame, status=2)
+    sales().drop(columns="y").to_csv("test.csv")
+    assert 'test.csv has no column "y"' in work.init(sales(), "--test=test.csv", status=2)
 
 
 def test_set_says_how_to_read_and_stays_in_the_config(work):
@@ -207,7 +202,7 @@ def test_set_says_how_to_read_and_stays_in_the_config(work):
     sets = ["--set=data.encoding=UTF-16LE", "--set=train.epochs=1"]
     config = json.loads(work.run("init", "data.csv", "--label", "y", *sets))
     assert config["train"]["epochs"] == 1
-    assert "auc" in train(work, config)["valid"]
+    assert "auc" in work.train(config)["valid"]
 
 
 @pytest.mark.parametrize("container", [list, np.array])
@@ -222,7 +217,7 @@ def test_set_says_how_to_read_and_stays_in_the_config(work):
 def test_lists_that_pandas_wrote_are_bags(work, container, bags):
     bags = bags * 5
     frame = pd.DataFrame({"x": [container(bag) for bag in bags], "y": [0, 1] * 10})
-    feature = init(work, frame)["features"]["x"]
+    feature = work.init(frame)["features"]["x"]
     assert work.values(feature) == bags
 
 
@@ -237,4 +232,4 @@ def test_vectors_are_no_bags(work, kind):
 @pytest.mark.parametrize("name", ["views_per_item", "Views per Item", "viewsPerItem"])
 def test_a_rate_is_no_id(work, name):
     frame = sales().assign(**{name: np.arange(600) % 50})
-    assert init(work, frame)["features"][name]["type"] == "number"
+    assert work.init(frame)["features"][name]["type"] == "number"

@@ -128,6 +128,7 @@ def test_the_interaction_has_the_gradient_of_its_formula(project, fields, dim):
         layer("x", "concat", "pairs", "f0"),
         layer("y", "linear", "x", units=1, bias=False),
     ]
+    project.hide_no_ids()
     for out, rate in [("start", 0), ("run", 1)]:
         project.config["optimizer"] = {"type": "sgd", "learning_rate": rate}
         project.train(out=out, epochs=1, batch_size=600)
@@ -157,6 +158,7 @@ def test_linear_maps_have_the_gradients_of_their_formula(project, units, count, 
     del project.config["data"]["valid"]
     project.config["model"] = [layer("y", "mlp", "user", units=units)]
     threads(count)
+    project.hide_no_ids()
     for out, rate in [("start", 0), ("run", 1)]:
         project.config["optimizer"] = {"type": "sgd", "learning_rate": rate}
         project.train(out=out, epochs=1, batch_size=600)

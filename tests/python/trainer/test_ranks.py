@@ -301,6 +301,14 @@ def test_a_rank_holds_only_its_share_to_train_save_and_load(project, pool, train
         assert max(growth) < 1.4 * (4 * rows * dim / 3)
 
 
+def test_memory_is_flat_over_steps_in_bfloat16(project, pool, train_on):
+    project.config["model"][1]["units"] = [512, 512, 1]
+    project.config["train"].update(precision="bfloat16", batch_size=2, epochs=1)
+    train_on(2, "--set=train.max_steps=20", out="warm")
+    growth = pool.run(growth_on_rank, 2, folder=project.folder, arguments=["train", "config.json"])
+    assert max(growth) < 100 * 2**20  # Keeping each step's weights would take 360 MiB.
+
+
 def test_other_commands_run_on_the_leader_alone(project, pool):
     project.train()
     arguments = ["predict", "run", "--data", "test.csv", "--output", "together.csv"]

@@ -204,7 +204,10 @@ def test_fuzzed_checkpoints_never_crash(project, rounds):
         for name, content in {**files, "checkpoint.safetensors": bad}.items():
             (project.folder / "run" / name).write_bytes(content)
         # A header that was given a true checksum may still describe a sound checkpoint.
-        project.run(*RESUME, "--set=train.max_steps=4", status=(1,) if attempt % 3 == 0 else (0, 1))
+        project.run(
+            *RESUME, "--set=train.max_steps=4", status=(1,) if attempt % 3 == 0 else (0, 1, 2)
+        )
         assert any(
-            end in project.stderr for end in ["damaged", "format version", "saved in", "NaN"]
+            end in project.stderr
+            for end in ["damaged", "format version", "another run", "saved in", "NaN"]
         )

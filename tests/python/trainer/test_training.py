@@ -13,6 +13,7 @@ def test_steps_equal_those_of_plain_pytorch(project, clip_norm):
     del project.config["data"]["valid"]
     project.config["data"]["weight"] = "weight"
     project.config["features"]["user"]["l2"] = 0.1
+    project.hide_no_ids()
     project.config["train"].update(epochs=1, batch_size=200, shuffle=False)
     project.config["optimizer"] = {"type": "sgd", "learning_rate": 0}
     project.train(out="start")
@@ -184,11 +185,10 @@ def test_two_towers_rank_as_their_vectors_do(project):
         "2",
     )
     assert sl.load("run").recommend("users.csv", k=1)["item"] == [best[0] for best in expected]
-    assert "not your ids" not in project.stderr
 
     project.train("--set=tables.items.hash_buckets=50", out="hashed", epochs=1)
-    project.run("recommend", "hashed", "--data", "users.csv", "--output", "top.csv")
-    assert "not your ids, since tables.items.hash_buckets" in project.stderr
+    project.run("recommend", "hashed", "--data", "users.csv", "--output", "top.csv", status=2)
+    assert "needs the items' ids, but tables.items.hash_buckets" in project.stderr
 
 
 def test_divergence_leaves_a_finite_checkpoint(project):

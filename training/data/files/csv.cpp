@@ -3,28 +3,30 @@
 #include <arrow/csv/parser.h>
 
 #include <algorithm>
+#include <map>
 #include <numeric>
-#include <set>
 
 #include "training/data/files/arrow_status.h"
 #include "training/data/files/csv_layout.h"
 #include "training/data/files/formats.h"
 #include "training/data/files/plain_rows.h"
-#include "training/data/values/cell.h"
+#include "training/data/files/stray_quotes.h"
+#include "training/data/values/words.h"
 
 namespace sparseloom::training {
 namespace {
 
 using arrow::csv::BlockParser;
 
-/// Calls visit(row, text) for each cell of a column.
+/// Calls visit(row, text, is_quoted) for each cell of a column.
 template <typename Visit>
 void for_each_cell(const BlockParser& parser, int column, const Visit& visit) {
   size_t row = 0;
-  std::ignore = parser.VisitColumn(column, [&](const uint8_t* data, uint32_t size, auto...) {
-    visit(row++, std::string_view(reinterpret_cast<const char*>(data), size));
-    return arrow::Status::OK();
-  });
+  std::ignore =
+      parser.VisitColumn(column, [&](const uint8_t* data, uint32_t size, bool is_quoted, auto...) {
+        visit(row++, std::string_view(reinterpret_cast<const char*>(data), size), is_quoted);
+        return arrow::Status::OK();
+      });
 }
 
 /// Up to `count` whole lines.
@@ -41,7 +43,8 @@ class CsvReader final : public FileReader {
   CsvReader(TextFile text, const FileOptions& options, const std::vector<ColumnRequest>& requests)
       : text_(std::move(text)),
         layout_(find_csv_layout(text_.pending(), text_.name(), options, requests)),
-        options_(parse_options(layout_.separator, options)) {
+        options_(parse_options(layout_.separator, options)),
+        trusts_quotes_(options.quoted.has_value()) {
     text_.consume(layout_.data_offset);
     options_.invalid_row_handler = [this](const arrow::csv::InvalidRow& row) {
       odd_rows_.push_back({row.text, row.actual_columns});
@@ -51,25 +54,38 @@ class CsvReader final : public FileReader {
 
   std::vector<std::string> names() const override { return layout_.names; }
 
-  std::optional<Block> next(const std::vector<int>& positions) override {
+  std::string last_lines() const override { return last_lines_; }
+
+  std::optional<Block> next(const std::vector<Wanted>& columns) override {
     while (true) {
       if (layout_.separator == kDoubleColonStandIn[0]) {
         text_.replace(kDoubleColon, kDoubleColonStandIn);
       }
-      if (std::optional<Block> block = split_if_plain(positions)) {
+      if (std::optional<Block> block = split_if_plain(columns)) {
         return block;
       }
       if (const std::shared_ptr<BlockParser> parser = parse()) {
-        if (Block block = to_block(parser, positions); block.size() > 0) {
+        if (Block block = to_block(parser, columns); block.size() > 0) {
           return block;
         }
       } else if (!read_more()) {
+        for (const auto& [which, rows] : std::exchange(skipped_, {})) {
+          note_skipped(text_.name(), rows.count, "row",
+                       concat(which, ", from line ", rows.first_line));
+        }
         return std::nullopt;
       }
     }
   }
 
  private:
+  static constexpr const char* kBlank = "with nothing in any column";
+
+  struct Skipped {
+    int64_t first_line = INT64_MAX;
+    int64_t count = 0;
+  };
+
   /// A row with another number of fields than the header.
   struct OddRow {
     std::string_view text;
@@ -77,6 +93,24 @@ class CsvReader final : public FileReader {
   };
 
   int width() const { return static_cast<int>(layout_.names.size()); }
+
+  void skip(const std::string& which, int64_t line) {
+    Skipped& rows = skipped_[which];
+    rows = {std::min(rows.first_line, line), rows.count + 1};
+  }
+
+  void consume(size_t bytes) {
+    std::string_view lines = text_.pending().substr(0, bytes);
+    lines = lines.substr(0, lines.find_last_not_of(std::string{' ', '\n', layout_.separator}) + 1);
+    size_t start = lines.size();
+    for (int count = 0; count < 3 && start > 0 && start != lines.npos; ++count) {
+      start = lines.rfind('\n', start - 1);
+    }
+    if (!lines.empty()) {
+      last_lines_ = lines.substr(start + 1);
+    }
+    text_.consume(bytes);
+  }
 
   bool read_more() {
     const bool has_more = text_.read_more();
@@ -89,16 +123,16 @@ class CsvReader final : public FileReader {
   }
 
   /// Consumes the whole lines that are pending, if there are some and all are plain.
-  std::optional<Block> split_if_plain(const std::vector<int>& positions) {
+  std::optional<Block> split_if_plain(const std::vector<Wanted>& columns) {
     // Ids are numbered block by block, so a block ends where Arrow would end it.
     const std::string_view lines = first_lines(text_.pending(), arrow::csv::kMaxParserNumRows);
     if (lines.empty() || (options_.quoting && lines.find(options_.quote_char) != lines.npos)) {
       return std::nullopt;
     }
-    std::optional<Block> block = split_plain_rows(lines, text_.line(), layout_, positions);
+    std::optional<Block> block = split_plain_rows(lines, text_.line(), layout_, columns);
     if (block) {
       block->source = {text_.name()};
-      text_.consume(lines.size());
+      consume(lines.size());
     }
     return block;
   }
@@ -114,19 +148,23 @@ class CsvReader final : public FileReader {
     }
     const std::vector<int64_t> skipped = blank_odd_lines();
     const int64_t first_line = text_.line();
-    text_.consume(size);
+    consume(size);
+    for (const int64_t line : skipped) {
+      skip(kBlank, line);
+    }
     number_rows(*parser, first_line, skipped);
     return parser;
   }
 
-  Block to_block(const std::shared_ptr<BlockParser>& parser, const std::vector<int>& positions) {
+  Block to_block(const std::shared_ptr<BlockParser>& parser, const std::vector<Wanted>& columns) {
     Block block{{text_.name()}, layout_.separator, std::move(lines_), {}, parser};
-    for (const int position : positions) {
+    for (const auto& [position, as_text] : columns) {
       auto& cells = block.columns.emplace_back().cells;
       if (position != kAbsent) {
         cells.resize(block.size());
-        for_each_cell(*parser, position,
-                      [&](size_t row, std::string_view cell) { cells[row] = trim_field(cell); });
+        for_each_cell(*parser, position, [&](size_t row, std::string_view cell, bool) {
+          cells[row] = Cell(trim_field(cell));
+        });
       }
     }
     drop_rows_without_data(*parser, block);
@@ -157,8 +195,9 @@ class CsvReader final : public FileReader {
     const bool has_breaks = text_.line() - line != parser.num_rows() + std::ssize(skipped);
     if (has_breaks) {
       for (int column = 0; column < width(); ++column) {
-        for_each_cell(parser, column,
-                      [&](size_t row, std::string_view cell) { lines_[row] += count_lines(cell); });
+        for_each_cell(parser, column, [&](size_t row, std::string_view cell, bool) {
+          lines_[row] += count_lines(cell);
+        });
       }
     }
     auto next_skipped = skipped.begin();
@@ -168,23 +207,28 @@ class CsvReader final : public FileReader {
       }
       line += std::exchange(row, line);
     }
-    for (int column = 0; has_breaks && column < width(); ++column) {
-      for_each_cell(parser, column, [&](size_t row, std::string_view cell) {
-        note_if_like_rows(cell, column, lines_[row]);
-      });
+    if (has_breaks && !trusts_quotes_) {
+      refuse_stray_quotes(parser);
     }
   }
 
-  /// Quotes that were meant as text, as in 32", make one value of all the rows between them.
-  void note_if_like_rows(std::string_view cell, int column, int64_t line) {
-    const int64_t breaks = count_lines(cell);
-    const std::string_view last_line = cell.substr(cell.rfind('\n') + 1);
-    if (breaks > 0 && width() > 1 && std::ranges::count(last_line, layout_.separator) == column &&
-        std::ranges::count(cell, layout_.separator) == breaks * (width() - 1)) {
-      note_once("swallowed rows", line,
-                concat("warning: one quoted value takes in ", breaks,
-                       " more lines that look like rows; "
-                       "if quotes are plain text in this file, set data.quoted to false"));
+  void refuse_stray_quotes(const BlockParser& parser) const {
+    const size_t width = layout_.names.size();
+    std::vector<std::string_view> cells(parser.num_rows() * width);
+    for (size_t column = 0; column < width; ++column) {
+      for_each_cell(parser, static_cast<int>(column), [&](size_t row, std::string_view cell, bool) {
+        cells[row * width + column] = cell;
+      });
+    }
+    for (size_t i = 0; i < cells.size(); ++i) {
+      if (cells[i].find('\n') != std::string_view::npos &&
+          has_swallowed_rows(std::span(cells).subspan(i - i % width, width), i % width,
+                             layout_.separator)) {
+        throw UserError(
+            text_.name(), ", line ", lines_[i / width], ": a quote here takes in ",
+            count_lines(cells[i]), " more lines that look like rows; set data.quoted ",
+            "to false if quotes are plain text in this file, or to true if this is one value");
+      }
     }
   }
 
@@ -196,18 +240,21 @@ class CsvReader final : public FileReader {
       std::iota(rows.begin(), rows.end(), 0);
       std::vector<bool> differs(block.size());
       for (int column = 0; column < width() && !rows.empty(); ++column) {
-        for_each_cell(parser, column, [&](size_t row, std::string_view cell) {
-          differs[row] = differs[row] || !matches(column, cell);
+        for_each_cell(parser, column, [&](size_t row, std::string_view cell, bool is_quoted) {
+          differs[row] = differs[row] || !matches(column, cell, is_quoted);
         });
         std::erase_if(rows, [&](int32_t row) { return differs[row]; });
       }
       for (const int32_t row : rows) {
-        note_once(what, block.lines[row], what + " are skipped, here and below");
+        skip(what, block.lines[row]);
         drop[row] = true;
       }
     };
-    mark("blank rows", [](int /*column*/, std::string_view cell) { return trim(cell).empty(); });
-    mark("repeats of the header", [&](int column, std::string_view cell) {
+    // With one column, "" is how a row without a value is told from an empty line.
+    mark(kBlank, [&](int /*column*/, std::string_view cell, bool is_quoted) {
+      return trim(cell).empty() && !(is_quoted && width() == 1);
+    });
+    mark("like the header", [&](int column, std::string_view cell, bool /*is_quoted*/) {
       // The first name may follow a byte-order mark.
       const std::string& name = layout_.names[column];
       return width() > 1 && (column == 0 ? cell.ends_with(name) : trim_field(cell) == name);
@@ -217,18 +264,14 @@ class CsvReader final : public FileReader {
     }
   }
 
-  void note_once(const std::string& kind, int64_t line, const std::string& message) {
-    if (noted_.insert(kind).second) {
-      note(concat(text_.name(), ", line ", line, ": ", message));
-    }
-  }
-
   TextFile text_;
   CsvLayout layout_;
   arrow::csv::ParseOptions options_;
+  bool trusts_quotes_;
   std::vector<OddRow> odd_rows_;
   std::vector<int64_t> lines_;
-  std::set<std::string> noted_;
+  std::map<std::string, Skipped> skipped_;
+  std::string last_lines_;
 };
 
 }  // namespace

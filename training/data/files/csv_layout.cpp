@@ -8,20 +8,30 @@
 #include <span>
 
 #include "training/data/files/text.h"
-#include "training/data/values/cell.h"
+#include "training/data/values/quantities.h"
+#include "training/data/values/words.h"
 
 namespace sparseloom::training {
 namespace {
 
 constexpr size_t kSampleRecords = 64;
-constexpr size_t kMaxColumns = 10'000;
+constexpr size_t kMostCommentLines = 1000;
+
+bool is_number(const std::string& field) { return could_be(Quantity::kNumber, field); }
 
 struct Record {
   std::vector<std::string> fields;
   size_t start = 0;
   size_t end = 0;
 
+  bool has_hash = false;  ///< at its start
+  bool has_hash_and_space = false;
+
   size_t filled() const { return fields.size() - std::ranges::count(fields, ""); }
+  /// "# Nodes: 4" is one, and "#ff0000,3" is not.
+  bool is_remark() const {
+    return has_hash_and_space && (fields[0] == "#" || std::ranges::none_of(fields, is_number));
+  }
 };
 
 /// The first records that are not blank, as one separator splits them.
@@ -38,7 +48,7 @@ Reading read_records(std::string sample, const std::string& separator, const Fil
       sample.replace(at, kDoubleColon.size(), kDoubleColonStandIn);
     }
   }
-  for (size_t offset = 0; reading.records.size() < kSampleRecords;) {
+  for (size_t offset = 0, hashes = 0; reading.records.size() < kSampleRecords + hashes;) {
     offset = std::min(sample.find_first_not_of('\n', offset), sample.size());
     arrow::csv::BlockParser parser(parse_options(reading.separator, options), /*num_cols=*/-1,
                                    /*first_row=*/-1, /*max_num_rows=*/1);
@@ -46,7 +56,11 @@ Reading read_records(std::string sample, const std::string& separator, const Fil
     if (!parser.Parse(std::string_view(sample).substr(offset), &size).ok() || size == 0) {
       break;
     }
-    Record record{.start = offset, .end = offset + size};
+    Record record{.start = offset,
+                  .end = offset + size,
+                  .has_hash = sample[offset] == '#',
+                  .has_hash_and_space = sample.substr(offset, 2) == "# "};
+    hashes += hashes < kMostCommentLines && record.has_hash_and_space ? 1 : 0;
     offset = record.end;
     // One column past the limit is enough to refuse the file.
     std::ignore = parser.VisitLastRow([&](const uint8_t* data, uint32_t length, auto...) {
@@ -101,11 +115,11 @@ Header header_by_shape(const std::vector<Reading>& readings, size_t expected_wid
   for (const Reading& reading : readings) {
     std::map<size_t, size_t> counts;
     for (const Record& record : reading.records) {
-      ++counts[record.fields.size()];
+      counts[record.fields.size()] += record.is_remark() ? 0 : 1;
     }
     for (const auto& [width, count] : counts) {
       const auto first = std::ranges::find_if(reading.records, [width = width](const Record& r) {
-        return r.fields.size() == width && r.filled() > 1;
+        return r.fields.size() == width && r.filled() > 1 && !r.is_remark();
       });
       // Spaces occur within values too, so they count for half.
       const size_t score = count * (reading.separator == ' ' ? 2 : 4) + (width == expected_width);
@@ -118,15 +132,30 @@ Header header_by_shape(const std::vector<Reading>& readings, size_t expected_wid
   return best;
 }
 
+/// A title has few fields, and a first row of names has no numbers.
+bool is_row_like(const Record& record, const Record& row) {
+  const auto has_number = [](const Record& r) { return std::ranges::any_of(r.fields, is_number); };
+  return record.fields.size() == row.fields.size() && record.filled() >= row.filled() &&
+         !record.has_hash && has_number(record) &&
+         std::ranges::equal(record.fields, row.fields, {}, is_number, is_number);
+}
+
 CsvLayout with_header(const Header& header, std::string_view sample, const std::string& file) {
   const std::vector<Record>& records = header.reading->records;
   const Record& record = records[header.record];
   if (record.fields.size() > kMaxColumns) {
     throw UserError(file, ": has more than the limit of ", kMaxColumns, " columns");
   }
+  const auto line_of = [&](const Record& r) { return count_lines(sample.substr(0, r.start)) + 1; };
+  for (const Record& above : std::span(records).first(header.record)) {
+    if (header.record + 1 < records.size() && is_row_like(above, records[header.record + 1])) {
+      throw UserError(file, ", line ", line_of(above),
+                      ": looks like a row, but the header is below ", "it, on line ",
+                      line_of(record));
+    }
+  }
   if (header.record > 0) {
-    note(concat(file, ": the header is on line ", count_lines(sample.substr(0, record.start)) + 1,
-                "; what is above it is skipped"));
+    note_skipped(file, line_of(record) - 1, "line", "above the header");
   }
   CsvLayout layout{header.reading->separator, record.fields, record.end};
   // A separator may end the header but not the rows, or the rows but not the header.
@@ -144,14 +173,22 @@ CsvLayout with_header(const Header& header, std::string_view sample, const std::
   return layout;
 }
 
-CsvLayout without_header(const Reading& reading, std::string_view sample,
-                         const FileOptions& options, const std::vector<ColumnRequest>& requests) {
-  const auto first = std::ranges::find_if(
-      reading.records, [&](const Record& record) { return sample[record.start] != '#'; });
-  if (first == reading.records.end()) {
-    return {reading.separator, options.columns, reading.records.back().end};
+CsvLayout without_header(const Header& shape, const std::string& file, const FileOptions& options,
+                         const std::vector<ColumnRequest>& requests) {
+  const Reading& reading = *shape.reading;
+  const size_t width = reading.records[shape.record].fields.size();
+  const auto first = std::ranges::find_if(reading.records, [&](const Record& record) {
+    return !record.has_hash || (record.fields.size() == width && !record.is_remark());
+  });
+  const bool has_rows = first != reading.records.end();
+  CsvLayout layout{reading.separator, options.columns,
+                   has_rows ? first->start : reading.records.back().end};
+  if (first != reading.records.begin()) {
+    note_skipped(file, first - reading.records.begin(), "line", "of comments");
   }
-  CsvLayout layout{reading.separator, options.columns, first->start};
+  if (!has_rows) {
+    return layout;
+  }
   // A file for prediction may lack the columns that only training needs.
   std::vector<std::string> fewer = options.columns;
   for (const ColumnRequest& request : requests) {
@@ -170,7 +207,7 @@ CsvLayout without_header(const Reading& reading, std::string_view sample,
 arrow::csv::ParseOptions parse_options(char separator, const FileOptions& options) {
   auto parse = arrow::csv::ParseOptions::Defaults();
   parse.delimiter = separator;
-  parse.quoting = options.quoted;
+  parse.quoting = options.quoted.value_or(true);
   parse.newlines_in_values = true;
   parse.ignore_empty_lines = false;
   return parse;
@@ -208,7 +245,7 @@ CsvLayout find_csv_layout(std::string_view sample, const std::string& file,
   }
   const Header shaped = header_by_shape(readings, options.columns.size());
   return options.columns.empty() ? with_header(shaped, sample, file)
-                                 : without_header(*shaped.reading, sample, options, requests);
+                                 : without_header(shaped, file, options, requests);
 }
 
 }  // namespace sparseloom::training

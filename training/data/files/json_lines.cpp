@@ -2,9 +2,10 @@
 #include <algorithm>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "training/data/files/formats.h"
-#include "training/data/values/cell.h"
+#include "training/data/values/words.h"
 
 namespace sparseloom::training {
 namespace {
@@ -13,7 +14,8 @@ constexpr size_t kBlockBytes = 1 << 20;
 
 struct Field {
   std::string name;  ///< dotted, inside nested objects
-  std::string text;
+  Cell cell;
+  Cell as_text;  ///< with fractions as they are written
   bool is_list = false;
   bool is_flat = true;  ///< false for a list that holds lists or objects
 };
@@ -21,8 +23,9 @@ struct Field {
 /// Flattens the object on one line. A method returns false to stop at an error.
 class LineParser final : public nlohmann::json::json_sax_t {
  public:
-  /// False, with error(), if the line is not an object.
-  bool parse(std::string_view line) {
+  /// False, with error(), if the line is not an object. The cells view the arena.
+  bool parse(std::string_view line, Arena& arena) {
+    arena_ = &arena;
     fields_.clear();
     prefixes_.clear();
     list_depth_ = 0;
@@ -33,14 +36,18 @@ class LineParser final : public nlohmann::json::json_sax_t {
   const std::vector<Field>& fields() const { return fields_; }
   const std::string& error() const { return error_; }
 
-  bool null() override { return add(""); }
-  bool boolean(bool value) override { return add(value ? "true" : "false"); }
-  bool number_integer(int64_t value) override { return add(std::to_string(value)); }
-  bool number_unsigned(uint64_t value) override { return add(std::to_string(value)); }
-  bool number_float(double, const std::string& text) override {
-    return add(without_zero_fraction(text));
+  bool null() override { return add(Cell()); }
+  bool boolean(bool value) override { return add(Cell::of_boolean(value)); }
+  bool number_integer(int64_t value) override { return add(Cell::of_integer(value)); }
+  bool number_unsigned(uint64_t value) override {
+    return add(value > INT64_MAX ? kept(std::to_string(value)) : Cell::of_integer(value));
   }
-  bool string(std::string& text) override { return add(text); }
+  bool number_float(double value, const std::string& text) override {
+    const Cell written = kept(without_zero_fraction(text));
+    const bool is_rounded = std::abs(value) >= 0x1p53 && is_integer(written.text());
+    return add(is_rounded ? written : Cell::of_real(value), written);
+  }
+  bool string(std::string& text) override { return add(kept(trim(text))); }
   bool binary(binary_t&) override { return false; }
 
   bool key(std::string& name) override {
@@ -66,13 +73,18 @@ class LineParser final : public nlohmann::json::json_sax_t {
   bool start_array(size_t) override {
     if (list_depth_++ == 0) {
       fields_.push_back({.name = name_, .is_list = true});
+      elements_.clear();
+      written_elements_.clear();
     } else {
       fields_.back().is_flat = false;
     }
     return check_depth();
   }
   bool end_array() override {
-    --list_depth_;
+    if (--list_depth_ == 0 && !elements_.empty()) {
+      fields_.back().cell = Cell::of_list(arena_->keep<Cell>(elements_));
+      fields_.back().as_text = Cell::of_list(arena_->keep<Cell>(written_elements_));
+    }
     return true;
   }
   bool parse_error(size_t position, const std::string&, const nlohmann::json::exception&) override {
@@ -81,11 +93,15 @@ class LineParser final : public nlohmann::json::json_sax_t {
   }
 
  private:
-  bool add(std::string_view text) {
+  Cell kept(std::string_view text) { return Cell(arena_->keep(text)); }
+
+  bool add(const Cell& cell) { return add(cell, cell); }
+  bool add(const Cell& cell, const Cell& written) {
     if (list_depth_ == 0) {
-      fields_.push_back({name_, std::string(text)});
+      fields_.push_back({name_, cell, written});
     } else {
-      fields_.back().text.append(text).append(kListSeparator);
+      elements_.push_back(cell);
+      written_elements_.push_back(written);
     }
     return true;
   }
@@ -98,7 +114,10 @@ class LineParser final : public nlohmann::json::json_sax_t {
     return true;
   }
 
+  Arena* arena_ = nullptr;
   std::vector<Field> fields_;
+  std::vector<Cell> elements_;
+  std::vector<Cell> written_elements_;
   std::vector<std::string> prefixes_;
   std::string name_;
   size_t list_depth_ = 0;
@@ -121,25 +140,35 @@ std::string with_null_for_nan(std::string_view line) {
 
 class JsonLinesReader final : public FileReader {
  public:
-  /// The columns are the keys that occur in the part of the file that has been read so far.
-  explicit JsonLinesReader(TextFile text) : text_(std::move(text)) {
-    int64_t line = text_.line();
-    for_each_part(text_.pending().substr(0, text_.pending().rfind('\n')), "\n",
-                  [&](std::string_view row) {
-                    for (const Field& field : parse(row, line++)) {
-                      if (positions_.try_emplace(field.name, names_.size()).second) {
-                        names_.push_back(field.name);
-                      }
-                    }
-                  });
+  /// The columns are the keys of the file's start, and of as much more as it takes to find those
+  /// that are asked for. Writers leave a key out of the rows that have no value for it.
+  JsonLinesReader(TextFile text, const FileOptions& options,
+                  const std::vector<ColumnRequest>& requests)
+      : text_(std::move(text)) {
+    for (const ColumnRequest& request : requests) {
+      if (request.is_read) {
+        unfound_.insert(loose_name(request.name));
+      }
+    }
+    TextFile ahead(text_.name(), options.encoding);
+    for (size_t bytes = 0; bytes < kBlockBytes || options.wants_every_name || !unfound_.empty();) {
+      const int64_t line = ahead.line();
+      const std::optional<std::string_view> row = ahead.next_line();
+      if (!row) {
+        break;
+      }
+      bytes += row->size() + 1;
+      Arena arena;
+      learn_names(parse(*row, line, arena));
+    }
   }
 
   std::vector<std::string> names() const override { return names_; }
 
-  std::optional<Block> next(const std::vector<int>& positions) override {
-    const auto stores = std::make_shared<std::vector<CellStore>>(positions.size());
-    Block block{.source = {text_.name()}, .storage = stores};
-    block.columns.resize(positions.size());
+  std::optional<Block> next(const std::vector<Wanted>& columns) override {
+    const auto arena = std::make_shared<Arena>();
+    Block block{.source = {text_.name()}, .storage = arena};
+    block.columns.resize(columns.size());
     std::vector<const Field*> row;
     for (size_t bytes = 0; bytes < kBlockBytes;) {
       const int64_t line = text_.line();
@@ -150,52 +179,72 @@ class JsonLinesReader final : public FileReader {
       if (trim(*text).empty()) {
         continue;
       }
-      bytes += text->size() + positions.size();
+      bytes += text->size() + columns.size();
       block.lines.push_back(line);
-      arrange(parse(*text, line), line, row);
-      for (size_t i = 0; i < positions.size(); ++i) {
-        if (positions[i] == kAbsent) {
+      arrange(parse(*text, line, *arena), line, row);
+      for (size_t i = 0; i < columns.size(); ++i) {
+        if (columns[i].position == kAbsent) {
           continue;
         }
-        if (const Field* field = row[positions[i]]) {
+        Cell& cell = block.columns[i].cells.emplace_back();
+        if (const Field* field = row[columns[i].position]) {
           if (!field->is_flat) {
             throw UserError(block.source.at(line), ", column ", quote(field->name),
                             ": a list may hold only text and numbers; leave the column out, as "
                             "with init --ignore");
           }
-          (*stores)[i].text += field->text;
+          cell = columns[i].as_text ? field->as_text : field->cell;
           block.columns[i].is_list |= field->is_list;
         }
-        (*stores)[i].end_cell();
       }
-    }
-    for (size_t i = 0; i < positions.size(); ++i) {
-      block.columns[i].cells = (*stores)[i].cells();
     }
     return block.size() > 0 ? std::optional(std::move(block)) : std::nullopt;
   }
 
  private:
-  const std::vector<Field>& parse(std::string_view text, int64_t line) {
+  const std::vector<Field>& parse(std::string_view text, int64_t line, Arena& arena) {
     text = trim(text);
-    if (!parser_.parse(text.empty() ? "{}" : text) && !parser_.parse(with_null_for_nan(text))) {
+    if (!parser_.parse(text.empty() ? "{}" : text, arena) &&
+        !parser_.parse(with_null_for_nan(text), arena)) {
       throw UserError(text_.name(), ", line ", line, ": ", quote(text), " ", parser_.error(),
                       "; JSON Lines has one object on each line");
     }
     return parser_.fields();
   }
 
+  /// The position of a key's column. A key that is only spelled another way, as after a change in
+  /// the program that writes the log, joins the column, unless a row has both.
+  std::optional<size_t> position_of(const std::string& key) const {
+    const auto exact = positions_.find(key);
+    if (exact != positions_.end()) {
+      return exact->second;
+    }
+    const auto loose = loose_positions_.find(loose_name(key));
+    return loose == loose_positions_.end() ? std::nullopt : std::optional(loose->second);
+  }
+
+  void learn_names(const std::vector<Field>& fields) {
+    for (const Field& field : fields) {
+      if (positions_.contains(field.name)) {
+        continue;
+      }
+      std::optional<size_t> position = position_of(field.name);
+      if (!position || std::ranges::count(fields, names_[*position], &Field::name) > 0) {
+        position = names_.size();
+        names_.push_back(field.name);
+      }
+      positions_.emplace(field.name, *position);
+      loose_positions_.emplace(loose_name(field.name), *position);
+      unfound_.erase(loose_name(field.name));
+    }
+  }
+
   /// Puts each field at the position of its name.
   void arrange(const std::vector<Field>& fields, int64_t line, std::vector<const Field*>& row) {
     row.assign(names_.size(), nullptr);
     for (const Field& field : fields) {
-      const auto found = positions_.find(field.name);
-      if (found == positions_.end()) {
-        if (!field.text.empty() && !std::exchange(has_noted_late_key_, true)) {
-          note(concat(text_.name(), ", line ", line, ": the key ", quote(field.name),
-                      " is not read, nor any other that is absent from the file's first MiB"));
-        }
-      } else if (std::exchange(row[found->second], &field) != nullptr) {
+      const std::optional<size_t> position = position_of(field.name);
+      if (position && std::exchange(row[*position], &field) != nullptr) {
         throw UserError(text_.name(), ", line ", line, ": duplicate key ", quote(field.name));
       }
     }
@@ -205,13 +254,15 @@ class JsonLinesReader final : public FileReader {
   LineParser parser_;
   std::vector<std::string> names_;
   std::map<std::string, size_t> positions_;
-  bool has_noted_late_key_ = false;
+  std::map<std::string, size_t> loose_positions_;
+  std::set<std::string> unfound_;
 };
 
 }  // namespace
 
-std::unique_ptr<FileReader> open_json_lines(TextFile text) {
-  return std::make_unique<JsonLinesReader>(std::move(text));
+std::unique_ptr<FileReader> open_json_lines(TextFile text, const FileOptions& options,
+                                            const std::vector<ColumnRequest>& requests) {
+  return std::make_unique<JsonLinesReader>(std::move(text), options, requests);
 }
 
 }  // namespace sparseloom::training

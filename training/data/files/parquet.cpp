@@ -1,82 +1,20 @@
-// Values become the text that a CSV would hold, so that an id means the same in both.
 #include <arrow/array.h>
-#include <arrow/compute/cast.h>
 #include <arrow/record_batch.h>
 #include <parquet/arrow/reader.h>
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 #include <span>
 
 #include "training/data/files/arrow_status.h"
 #include "training/data/files/formats.h"
+#include "training/data/files/parquet_cells.h"
 
 namespace sparseloom::training {
 namespace {
 
 constexpr int64_t kBlockRows = 8192;
-
-/// The text of each value of an array.
-class Texts {
- public:
-  Texts(const arrow::Array& values, const std::string& what) {
-    const auto texts = arrow::compute::Cast(values, arrow::large_utf8());
-    if (texts.status().IsNotImplemented()) {
-      throw UserError(what, ": holds ", values.type()->ToString(), ", which is neither text nor a ",
-                      "number; leave the column out, as with init --ignore");
-    }
-    texts_ = std::static_pointer_cast<arrow::LargeStringArray>(check_read(texts, what));
-    if (arrow::is_floating(values.type_id())) {
-      numbers_ = std::static_pointer_cast<arrow::DoubleArray>(
-          check_read(arrow::compute::Cast(values, arrow::float64()), what));
-    }
-  }
-
-  void append(int64_t i, std::string& text) const {
-    if (texts_->IsNull(i) || (numbers_ && std::isnan(numbers_->Value(i)))) {
-      return;
-    }
-    // pandas stores integers as floats when some are missing.
-    const double number = numbers_ ? numbers_->Value(i) : NAN;
-    if (number == std::floor(number) && std::abs(number) < 0x1p63) {
-      text += std::to_string(static_cast<int64_t>(number));
-    } else {
-      text += texts_->GetView(i);
-    }
-  }
-
- private:
-  std::shared_ptr<arrow::LargeStringArray> texts_;
-  std::shared_ptr<arrow::DoubleArray> numbers_;  // null unless the values are floating
-};
-
-CellStore spell_values(const arrow::Array& values, const std::string& what) {
-  const Texts texts(values, what);
-  CellStore store;
-  for (int64_t row = 0; row < values.length(); ++row) {
-    texts.append(row, store.text);
-    store.end_cell();
-  }
-  return store;
-}
-
-CellStore spell_lists(const arrow::Array& values, const std::string& what) {
-  const auto type = arrow::large_list(values.type()->field(0));
-  const auto lists = std::static_pointer_cast<arrow::LargeListArray>(
-      check_read(arrow::compute::Cast(values, type), what));
-  const Texts texts(*lists->values(), what);
-  CellStore store;
-  for (int64_t row = 0; row < lists->length(); ++row) {
-    const int64_t end = lists->IsValid(row) ? lists->value_offset(row + 1) : 0;
-    for (int64_t i = lists->value_offset(row); i < end; ++i) {
-      texts.append(i, store.text);
-      store.text += kListSeparator;
-    }
-    store.end_cell();
-  }
-  return store;
-}
+constexpr int64_t kBlockCells = 1 << 20;
 
 /// A column of the file, or a member of a struct in one.
 struct FlatColumn {
@@ -105,7 +43,9 @@ class ParquetReader final : public FileReader {
     file_properties.enable_buffered_stream();
     parquet::ArrowReaderProperties properties(/*use_threads=*/false);
     properties.set_pre_buffer(false);
-    properties.set_batch_size(kBlockRows);
+    properties.set_arrow_extensions_enabled(true);
+    // Spark's old timestamps reach years that nanoseconds do not.
+    properties.set_coerce_int96_timestamp_unit(arrow::TimeUnit::MICRO);
     parquet::arrow::FileReaderBuilder builder;
     check_read(builder.OpenFile(name_, /*memory_map=*/false, file_properties), name_);
     file_ = check_read(builder.properties(properties)->Build(), name_);
@@ -119,24 +59,27 @@ class ParquetReader final : public FileReader {
     return names;
   }
 
-  std::optional<Block> next(const std::vector<int>& positions) override {
+  std::optional<Block> next(const std::vector<Wanted>& wanted) override {
     if (!batches_) {
-      start(positions);
+      start(wanted);
     }
-    const auto batch = check_read(batches_->Next(), name_);
-    if (!batch || batch->num_rows() == 0) {
+    std::shared_ptr<arrow::RecordBatch> batch;
+    do {
+      batch = check_read(batches_->Next(), name_);
+    } while (batch && batch->num_rows() == 0);
+    if (!batch) {
       return std::nullopt;
     }
     check_read(batch->ValidateFull(), name_);
-    const auto stores = std::make_shared<std::vector<CellStore>>(positions.size());
-    Block block{.source = {name_, /*has_lines=*/false}, .storage = stores};
+    const auto storage = std::make_shared<ArrayStorage>();
+    Block block{.source = {name_, /*has_lines=*/false}, .storage = storage};
     block.lines.resize(batch->num_rows());
     std::iota(block.lines.begin(), block.lines.end(), rows_read_ + 1);
     rows_read_ += batch->num_rows();
-    block.columns.resize(positions.size());
-    for (size_t i = 0; i < positions.size(); ++i) {
-      if (positions[i] != kAbsent) {
-        const FlatColumn& column = columns_[positions[i]];
+    block.columns.resize(wanted.size());
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      if (wanted[i].position != kAbsent) {
+        const FlatColumn& column = columns_[wanted[i].position];
         const std::string what = concat(name_, ", column ", quote(column.name));
         auto values = batch->GetColumnByName(schema_->field(column.path.front())->name());
         if (!values) {
@@ -147,26 +90,28 @@ class ParquetReader final : public FileReader {
                               what);
         }
         block.columns[i].is_list = arrow::is_list(values->type_id());
-        (*stores)[i] =
-            block.columns[i].is_list ? spell_lists(*values, what) : spell_values(*values, what);
-        block.columns[i].cells = (*stores)[i].cells();
+        block.columns[i].cells = cells_of(values, wanted[i].as_text, what, *storage);
       }
     }
     return block;
   }
 
  private:
-  void start(const std::vector<int>& positions) {
+  void start(const std::vector<Wanted>& columns) {
+    std::vector<bool> is_wanted(schema_->num_fields());
+    for (const Wanted& column : columns) {
+      if (column.position != kAbsent) {
+        is_wanted[columns_[column.position].path.front()] = true;
+      }
+    }
     const parquet::SchemaDescriptor& leaves = *file_->parquet_reader()->metadata()->schema();
     std::vector<int> wanted;
     for (int leaf = 0; leaf < leaves.num_columns(); ++leaf) {
-      const int field = leaves.group_node()->FieldIndex(*leaves.GetColumnRoot(leaf));
-      if (std::ranges::any_of(positions, [&](int position) {
-            return position != kAbsent && columns_[position].path.front() == field;
-          })) {
+      if (is_wanted[leaves.group_node()->FieldIndex(*leaves.GetColumnRoot(leaf))]) {
         wanted.push_back(leaf);
       }
     }
+    file_->set_batch_size(std::min(kBlockRows, 1 + kBlockCells / (1 + std::ssize(wanted))));
     std::vector<int> row_groups(file_->num_row_groups());
     std::iota(row_groups.begin(), row_groups.end(), 0);
     batches_ = check_read(file_->GetRecordBatchReader(row_groups, wanted), name_);

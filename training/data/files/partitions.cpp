@@ -35,14 +35,16 @@ class PartReader final : public FileReader {
 
   std::vector<std::string> names() const override { return names_; }
 
-  std::optional<Block> next(const std::vector<int>& positions) override {
-    std::vector<int> in_file = positions;
-    std::ranges::replace_if(in_file, [&](int position) { return position >= own_; }, kAbsent);
+  std::string last_lines() const override { return file_->last_lines(); }
+
+  std::optional<Block> next(const std::vector<Wanted>& columns) override {
+    std::vector<Wanted> in_file = columns;
+    std::ranges::replace_if(in_file, [&](Wanted each) { return each.position >= own_; }, Wanted{});
     std::optional<Block> block = file_->next(in_file);
     if (block) {
-      for (size_t i = 0; i < positions.size(); ++i) {
-        if (positions[i] >= own_) {
-          block->columns[i].cells.assign(block->size(), (*values_)[positions[i] - own_]);
+      for (size_t i = 0; i < columns.size(); ++i) {
+        if (const int partition = columns[i].position - own_; partition >= 0) {
+          block->columns[i].cells.assign(block->size(), Cell((*values_)[partition]));
         }
       }
       block->storage = std::make_shared<Storage>(block->storage, values_);

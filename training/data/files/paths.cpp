@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <fstream>
+#include <set>
 
 #include "training/config/error.h"
 #include "training/data/hash.h"
@@ -36,25 +37,93 @@ std::vector<fs::path> expand_glob(const fs::path& pattern) {
   return paths;
 }
 
-/// Spark and Hadoop leave such markers as _SUCCESS and .part-0.crc beside the parts.
-bool is_marker(const fs::path& path) {
+/// As Spark and Hadoop have it, which leave _SUCCESS and .part-0.crc beside the parts.
+bool is_hidden(const fs::path& path) {
   const std::string name = path.filename().string();
-  return name.starts_with('.') || name.starts_with('_');
+  const bool is_partition = name.find('=') != name.npos && fs::is_directory(path);
+  return name.starts_with('.') || (name.starts_with('_') && !is_partition);
 }
 
-void collect(const fs::path& path, std::vector<fs::path>& files) {
-  if (fs::is_regular_file(path)) {
-    files.push_back(path);
-    return;
+void note_hidden(const fs::path& path) {
+  const std::string name = path.filename().string();
+  if (name.starts_with('_') && path.has_extension()) {
+    note(path.string() + " is skipped, as are all names that start with _");
   }
-  if (!fs::is_directory(path)) {
-    throw UserError(path.string(), ": is not a regular file; data is read more than once");
+}
+
+bool has_entry(const fs::path& folder, std::string_view ending) {
+  std::error_code absent;
+  return std::ranges::any_of(fs::directory_iterator(folder, absent), [&](const fs::path& entry) {
+    return entry.native().ends_with(ending);
+  });
+}
+
+/// Such a table keeps the files of its earlier versions, and only its log says which are current.
+void refuse_versioned_table(const fs::path& folder) {
+  std::error_code absent;
+  const auto has = [&](const char* name) { return fs::is_directory(folder / name, absent); };
+  const char* format = has("_delta_log")                                  ? "a Delta Lake table"
+                       : has(".hoodie")                                   ? "a Hudi table"
+                       : has_entry(folder / "metadata", ".metadata.json") ? "an Iceberg table"
+                       : has("snapshot") && has("manifest")               ? "a Paimon table"
+                       : has("_spark_metadata") ? "a Spark stream's output"
+                                                : nullptr;
+  if (format != nullptr) {
+    throw UserError(folder.string(), ": is ", format, ", whose log of versions sparseloom does ",
+                    "not read; export its current rows as plain Parquet or CSV");
   }
-  for (fs::recursive_directory_iterator entry(path), end; entry != end; ++entry) {
-    if (is_marker(*entry)) {
-      entry.disable_recursion_pending();
-    } else if (!entry->is_directory()) {
-      collect(*entry, files);
+}
+
+/// For a path into a table: one of its partitions, or a glob.
+void refuse_versioned_parents(const fs::path& path) {
+  fs::path folder = fs::weakly_canonical(fs::absolute(path));
+  for (bool is_inside = !fs::is_directory(folder); folder.has_relative_path(); is_inside = false) {
+    if (!is_inside && folder.filename() != "data" &&
+        folder.filename().native().find('=') == std::string::npos) {
+      return;
+    }
+    refuse_versioned_table(folder = folder.parent_path());
+  }
+}
+
+/// Finds files, each of them once, however many links lead to it.
+class Collector {
+ public:
+  std::vector<fs::path> files;
+
+  void add(const fs::path& path) {
+    if (!fs::is_regular_file(path) && !fs::is_directory(path)) {
+      throw UserError(path.string(), ": is not a regular file; data is read more than once");
+    }
+    if (!seen_.insert(fs::canonical(path)).second) {
+      return;
+    }
+    if (fs::is_regular_file(path)) {
+      files.push_back(path);
+      return;
+    }
+    refuse_versioned_table(path);
+    std::vector<fs::path> entries(fs::directory_iterator(path), {});
+    // Links go last, so that a file is known by its own name.
+    std::ranges::sort(entries, {}, [](auto& entry) { return std::pair(is_symlink(entry), entry); });
+    for (const fs::path& entry : entries) {
+      is_hidden(entry) ? note_hidden(entry) : add(entry);
+    }
+  }
+
+ private:
+  std::set<fs::path> seen_;
+};
+
+/// A backup or a packed copy beside a part would double its rows.
+void refuse_copies(const std::vector<fs::path>& files) {
+  const std::set<fs::path> all(files.begin(), files.end());
+  for (const fs::path& file : files) {
+    for (const char* ending : {"~", ".bak", ".orig", ".tmp", ".gz", ".bz2", ".zst"}) {
+      if (const fs::path copy = file.native() + ending; all.contains(copy)) {
+        throw UserError(copy.string(), ": is a copy of ", file.filename().string(),
+                        " by its name, and its rows would count twice; move one, or use a glob");
+      }
     }
   }
 }
@@ -62,20 +131,25 @@ void collect(const fs::path& path, std::vector<fs::path>& files) {
 }  // namespace
 
 std::vector<fs::path> input_files(const std::string& path) {
-  std::vector<fs::path> files;
+  Collector found;
   try {
+    if (fs::is_directory(path)) {
+      refuse_versioned_parents(path);
+    }
     if (fs::exists(path)) {
-      collect(path, files);
+      found.add(path);
     } else {
+      const bool names_hidden = is_hidden(path);
       for (const fs::path& match : expand_glob(path)) {
-        if (!is_marker(match)) {
-          collect(match, files);
-        }
+        refuse_versioned_parents(match);
+        is_hidden(match) && !names_hidden ? note_hidden(match) : found.add(match);
       }
     }
   } catch (const fs::filesystem_error& error) {
     throw UserError("cannot read ", path, ": ", error.code().message());
   }
+  std::vector<fs::path> files = std::move(found.files);
+  refuse_copies(files);
   if (files.empty()) {
     throw UserError(path, fs::is_directory(path) ? ": the folder has no files" : ": no such file");
   }

@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "training/data/files/text.h"
-#include "training/data/values/cell.h"
+#include "training/data/values/words.h"
 
 namespace sparseloom::training {
 namespace {
@@ -59,12 +59,12 @@ class Tile {
   size_t rows() const { return rows_; }
 
   /// Puts the text of a column's cells side by side at `out`, and returns where that ends.
-  char* copy_column(size_t column, std::string_view* cell, char* out) const {
+  char* copy_column(size_t column, Cell* cell, char* out) const {
     const char* text = text_.data();
     const uint32_t* start = &starts_[column];
     const size_t width = width_;
     const size_t rows = rows_;
-    for (const std::string_view* end = cell + rows; cell < end; start += width) {
+    for (const Cell* end = cell + rows; cell < end; start += width) {
       __builtin_prefetch(cell + rows);  // For the next tile; no processor follows so many streams.
       const std::string_view field = trim_field({text + start[0], start[1] - start[0] - 1});
       // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the tile is padded
@@ -72,7 +72,7 @@ class Tile {
       if (field.size() > kShortCell) {
         field.copy(out, field.size());
       }
-      *cell++ = {out, field.size()};
+      *cell++ = Cell({out, field.size()});
       out += field.size();
     }
     return out;
@@ -123,9 +123,9 @@ class Tile {
 };
 
 /// Two requests may name one column.
-size_t most_repeats(const std::vector<int>& positions, size_t width) {
+size_t most_repeats(const std::vector<FileReader::Wanted>& columns, size_t width) {
   std::vector<size_t> counts(width);
-  for (const int position : positions) {
+  for (const auto& [position, as_text] : columns) {
     if (position != FileReader::kAbsent) {
       ++counts[position];
     }
@@ -136,12 +136,13 @@ size_t most_repeats(const std::vector<int>& positions, size_t width) {
 }  // namespace
 
 std::optional<Block> split_plain_rows(std::string_view lines, int64_t first_line,
-                                      const CsvLayout& layout, const std::vector<int>& positions) {
+                                      const CsvLayout& layout,
+                                      const std::vector<FileReader::Wanted>& columns) {
   const std::shared_ptr<char[]> storage = std::make_unique_for_overwrite<char[]>(
-      lines.size() * most_repeats(positions, layout.names.size()) + kShortCell);
+      lines.size() * most_repeats(columns, layout.names.size()) + kShortCell);
   Block block{.separator = layout.separator,
               .lines = std::vector<int64_t>(count_lines(lines)),
-              .columns = std::vector<TextColumn>(positions.size()),
+              .columns = std::vector<CellColumn>(columns.size()),
               .storage = storage};
   if (block.size() * layout.names.size() > lines.size()) {
     return std::nullopt;  // Before memory is reserved for cells that cannot be there.
@@ -156,10 +157,10 @@ std::optional<Block> split_plain_rows(std::string_view lines, int64_t first_line
       return std::nullopt;
     }
     lines.remove_prefix(bytes);
-    for (size_t i = 0; i < positions.size(); ++i) {
-      if (positions[i] != FileReader::kAbsent) {
+    for (size_t i = 0; i < columns.size(); ++i) {
+      if (columns[i].position != FileReader::kAbsent) {
         block.columns[i].cells.resize(block.size());
-        out = tile.copy_column(positions[i], &block.columns[i].cells[row], out);
+        out = tile.copy_column(columns[i].position, &block.columns[i].cells[row], out);
       }
     }
   }

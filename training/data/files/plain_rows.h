@@ -6,10 +6,11 @@
 
 namespace sparseloom::training {
 
-/// Cuts whole lines at every separator, and gives the columns at `positions`; the lines are
+/// Cuts whole lines at every separator, and gives the wanted `columns`; the lines are
 /// numbered from `first_line`. Gives nothing if a line has too few or too many fields, or if it
 /// might be blank or repeat the header.
 std::optional<Block> split_plain_rows(std::string_view lines, int64_t first_line,
-                                      const CsvLayout& layout, const std::vector<int>& positions);
+                                      const CsvLayout& layout,
+                                      const std::vector<FileReader::Wanted>& columns);
 
 }  // namespace sparseloom::training

@@ -1,23 +1,39 @@
 #include "training/data/files/table.h"
 
 #include <algorithm>
+#include <functional>
+#include <map>
+#include <utility>
 
 #include "training/data/files/formats.h"
 #include "training/data/files/partitions.h"
 #include "training/data/files/paths.h"
-#include "training/data/values/cell.h"
+#include "training/data/files/totals.h"
+#include "training/data/values/words.h"
 
 namespace sparseloom::training {
 
-std::vector<std::string_view> CellStore::cells() const {
-  std::vector<std::string_view> views;
-  views.reserve(ends.size());
-  size_t start = 0;
-  for (const size_t end : ends) {
-    views.push_back(trim(std::string_view(text).substr(start, end - start)));
-    start = end;
+namespace {
+
+/// The text in the last few rows, a line for each.
+std::string last_texts(const Block& block) {
+  std::string text;
+  for (size_t row = block.size() - std::min<size_t>(block.size(), 3); row < block.size(); ++row) {
+    for (const CellColumn& column : block.columns) {
+      if (!column.cells.empty() && column.cells[row].is_text()) {
+        text.append(" ").append(column.cells[row].text());
+      }
+    }
+    text += '\n';
   }
-  return views;
+  return text;
+}
+
+}  // namespace
+
+void note_skipped(const std::string& file, int64_t count, const char* noun,
+                  const std::string& which) {
+  note(concat(file, ": skipped ", count, " ", noun, count == 1 ? " " : "s ", which));
 }
 
 void Block::drop_rows(const std::vector<bool>& drop) {
@@ -30,19 +46,19 @@ void Block::drop_rows(const std::vector<bool>& drop) {
     values.resize(kept);
   };
   compact(lines);
-  for (TextColumn& column : columns) {
+  for (CellColumn& column : columns) {
     compact(column.cells);
   }
 }
 
 std::unique_ptr<FileReader> open_file(const std::filesystem::path& file, const FileOptions& options,
                                       const std::vector<ColumnRequest>& requests) {
-  if (first_bytes(file) == "PAR1") {
+  if (is_parquet(file)) {
     return open_parquet(file);
   }
   TextFile text(file, options.encoding);
   if (trim(text.pending()).starts_with('{')) {
-    return open_json_lines(std::move(text));
+    return open_json_lines(std::move(text), options, requests);
   }
   if (file.extension() == ".json" || file.extension() == ".jsonl") {
     throw UserError(file.string(), ": is not JSON Lines, which has one object on each line");
@@ -56,27 +72,40 @@ std::string loose_name(std::string_view name) {
   return loose;
 }
 
-int find_column(const std::vector<std::string>& names, const ColumnRequest& request,
-                const std::string& file) {
-  std::vector<int> exact, loose;
-  const std::string wanted = loose_name(request.name);
+bool is_stored_index(std::string_view name) {
+  const std::string loose = loose_name(name);
+  const std::string_view stem(loose.data(), loose.find_last_not_of("0123456789.") + 1);
+  return loose.empty() || name.starts_with("...") || stem == "unnamed:" || stem == "indexlevel";
+}
+
+std::vector<FileReader::Wanted> find_columns(const std::vector<std::string>& names,
+                                             const std::vector<ColumnRequest>& requests,
+                                             const std::string& file) {
+  std::map<std::string, std::vector<int>> by_loose_name;
   for (int i = 0; i < std::ssize(names); ++i) {
-    if (loose_name(names[i]) == wanted) {
-      (names[i] == request.name ? exact : loose).push_back(i);
+    by_loose_name[loose_name(names[i])].push_back(i);
+  }
+  std::vector<FileReader::Wanted> columns;
+  for (const ColumnRequest& request : requests) {
+    std::vector<int> matches = by_loose_name[loose_name(request.name)];
+    const auto is_exact = [&](int i) { return names[i] == request.name; };
+    if (std::ranges::any_of(matches, is_exact)) {
+      std::erase_if(matches, std::not_fn(is_exact));
     }
+    if (matches.size() > 1 && request.is_read) {
+      throw UserError(file, ": columns ", matches[0] + 1, " and ", matches[1] + 1,
+                      " are both called ", quote(request.name), "; rename one");
+    }
+    if (matches.empty() && !request.optional) {
+      const bool headerless = std::ranges::any_of(names, is_integer);
+      throw UserError(request.asked_by, ": ", file, " has no column ", quote(request.name),
+                      headerless ? "; if it has no header, name its columns in data.columns"
+                                 : suggest(request.name, names));
+    }
+    const bool is_absent = matches.empty() || !request.is_read;
+    columns.push_back({is_absent ? FileReader::kAbsent : matches[0], request.as_text});
   }
-  const std::vector<int>& matches = exact.empty() ? loose : exact;
-  if (matches.size() > 1) {
-    throw UserError(file, ": columns ", matches[0] + 1, " and ", matches[1] + 1,
-                    " are both called ", quote(request.name), "; rename one");
-  }
-  if (matches.empty() && !request.optional) {
-    const bool headerless = std::ranges::any_of(names, is_integer);
-    throw UserError(request.asked_by, ": ", file, " has no column ", quote(request.name),
-                    headerless ? "; if it has no header, name its columns in data.columns"
-                               : suggest(request.name, names));
-  }
-  return matches.empty() ? FileReader::kAbsent : matches[0];
+  return columns;
 }
 
 TableReader::TableReader(const std::vector<std::string>& paths, FileOptions options,
@@ -91,21 +120,36 @@ std::optional<Block> TableReader::next() {
         continue;  // Jobs that write parts leave an empty one for an empty partition.
       }
       reader_ = open_part(file, options_, requests_);
-      const std::vector<std::string> names = reader_->names();
-      positions_.clear();
-      for (const ColumnRequest& request : requests_) {
-        positions_.push_back(find_column(names, request, file.string()));
-      }
+      columns_ = find_columns(reader_->names(), requests_, file.string());
     }
-    if (std::optional<Block> block = reader_->next(positions_)) {
+    if (std::optional<Block> block = reader_->next(columns_)) {
       for (size_t i = 0; i < requests_.size(); ++i) {
         block->columns[i].name = requests_[i].name;
       }
+      last_rows_ = block->separator == 0 ? last_texts(*block) : reader_->last_lines();
       return block;
     }
-    reader_.reset();
+    close_file();
   }
   return std::nullopt;
+}
+
+void TableReader::close_file() {
+  const bool has_lines = !std::exchange(reader_, nullptr)->last_lines().empty();
+  if (!may_hold_totals(std::exchange(last_rows_, ""))) {
+    return;
+  }
+  // In text, the title may be in any column. Other formats have columns that cannot be read.
+  const std::unique_ptr<FileReader> again = open_part(files_[next_file_ - 1], options_, requests_);
+  std::vector<FileReader::Wanted> columns(has_lines ? again->names().size() : 0);
+  for (int position = 0; FileReader::Wanted& column : columns) {
+    column.position = position++;
+  }
+  if (!has_lines) {
+    std::ranges::copy_if(columns_, std::back_inserter(columns),
+                         [](auto column) { return column.position != FileReader::kAbsent; });
+  }
+  refuse_totals(*again, columns);
 }
 
 }  // namespace sparseloom::training

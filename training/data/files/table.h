@@ -1,4 +1,4 @@
-// Every format of data file, seen as blocks of text cells.
+// Every format of data file, seen as blocks of cells.
 #pragma once
 
 #include <filesystem>
@@ -9,31 +9,36 @@
 #include <vector>
 
 #include "training/config/error.h"
+#include "training/data/values/cell.h"
 
 namespace sparseloom::training {
 
-/// What joins the elements of a list from Parquet or JSON in a cell.
-inline constexpr std::string_view kListSeparator = "\x1f";
+inline constexpr size_t kMaxColumns = 10'000;
 
 /// Settings for text files. What is empty is worked out from the file.
 struct FileOptions {
   std::string separator;
-  std::string encoding;
+  std::string encoding;              ///< UTF-8 if empty
   std::vector<std::string> columns;  ///< the names, for a file without a header
-  bool quoted = true;
+  /// By default they are, but a value that looks like rows between two stray quotes is refused.
+  std::optional<bool> quoted;
+  bool wants_every_name = false;  ///< those that JSON Lines has only far down, too
 };
 
 struct ColumnRequest {
   std::string name;
   std::string asked_by;  ///< a config key or a flag, for messages
   bool optional = false;
+  /// Dates and fractions as the file's own tools print them, and not as values.
+  bool as_text = false;
+  bool is_read = true;  ///< false for one that only helps to find the header
 };
 
-struct TextColumn {
+struct CellColumn {
   std::string name;
   bool is_list = false;
-  /// Without the spaces around them. Empty for a null; none at all for an absent optional column.
-  std::vector<std::string_view> cells;
+  /// Text is without the spaces around it. There are none for an absent optional column.
+  std::vector<Cell> cells;
 };
 
 /// A file, as messages name it.
@@ -46,12 +51,16 @@ struct Source {
   }
 };
 
+/// Notes "FILE: skipped 3 rows `which`".
+void note_skipped(const std::string& file, int64_t count, const char* noun,
+                  const std::string& which);
+
 /// Consecutive rows of one file.
 struct Block {
   Source source;
   char separator = 0;               ///< of a delimited file
   std::vector<int64_t> lines;       ///< where each row starts, from 1
-  std::vector<TextColumn> columns;  ///< one for each request
+  std::vector<CellColumn> columns;  ///< one for each request
   std::shared_ptr<const void> storage;
 
   size_t size() const { return lines.size(); }
@@ -60,7 +69,7 @@ struct Block {
   /// Throws 'FILE, line N, column "NAME": "VALUE" message'.
   template <typename... Parts>
   [[noreturn]] void fail(size_t column, size_t row, const Parts&... message) const {
-    const std::string_view cell = columns[column].cells[row];
+    const std::string cell = columns[column].cells[row].spelled();
     throw UserError(source.at(lines[row]), ", column ", quote(columns[column].name), ": ",
                     cell.empty() ? "the empty value" : quote(cell), " ", message...);
   }
@@ -71,10 +80,17 @@ class FileReader {
  public:
   static constexpr int kAbsent = -1;
 
+  struct Wanted {
+    int position = kAbsent;  ///< in names()
+    bool as_text = false;
+  };
+
   virtual ~FileReader() = default;
   virtual std::vector<std::string> names() const = 0;
-  /// The next rows, at least one, of the columns at these positions in names(), or kAbsent.
-  virtual std::optional<Block> next(const std::vector<int>& positions) = 0;
+  /// The next rows, at least one. Every call must want the same columns.
+  virtual std::optional<Block> next(const std::vector<Wanted>& columns) = 0;
+  /// The last few lines that were read, if the format has them.
+  virtual std::string last_lines() const { return ""; }
 };
 
 /// Tells the format from the contents. The requests help to find the header.
@@ -84,9 +100,13 @@ std::unique_ptr<FileReader> open_file(const std::filesystem::path& file, const F
 /// A column's name without its letter case, spaces, hyphens and underscores.
 std::string loose_name(std::string_view name);
 
-/// The position of a column among the `names` of `file`. An exact match comes before a loose one.
-int find_column(const std::vector<std::string>& names, const ColumnRequest& request,
-                const std::string& file);
+/// Whether pandas, R or Spark gives this name to the numbers of the rows.
+bool is_stored_index(std::string_view name);
+
+/// The columns among the `names` of `file`. An exact match comes before a loose one.
+std::vector<FileReader::Wanted> find_columns(const std::vector<std::string>& names,
+                                             const std::vector<ColumnRequest>& requests,
+                                             const std::string& file);
 
 /// The requested columns of several files, one file after another.
 class TableReader {
@@ -97,12 +117,15 @@ class TableReader {
   std::optional<Block> next();
 
  private:
+  void close_file();
+
   std::vector<std::filesystem::path> files_;
   FileOptions options_;
   std::vector<ColumnRequest> requests_;
   size_t next_file_ = 0;
   std::unique_ptr<FileReader> reader_;
-  std::vector<int> positions_;
+  std::vector<FileReader::Wanted> columns_;
+  std::string last_rows_;
 };
 
 }  // namespace sparseloom::training

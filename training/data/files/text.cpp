@@ -6,6 +6,7 @@
 #include <iconv.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstring>
 #include <fstream>
@@ -20,18 +21,46 @@ using namespace std::string_view_literals;
 constexpr size_t kReadBytes = 1 << 20;
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
+/// Enough to recognise a format.
+std::string first_bytes(const std::string& file) {
+  std::string bytes(10, '\0');
+  bytes.resize(std::ifstream(file, std::ios::binary).read(bytes.data(), 10).gcount());
+  return bytes;
+}
+
+std::optional<arrow::Compression::type> compression_of(std::string_view magic) {
+  if (magic.starts_with("\x1F\x8B")) {
+    return arrow::Compression::GZIP;
+  }
+  if (magic.starts_with("BZh") && magic.ends_with("1AY&SY")) {
+    return arrow::Compression::BZ2;
+  }
+  return magic.starts_with("\x28\xB5\x2F\xFD") ? std::optional(arrow::Compression::ZSTD)
+                                               : std::nullopt;
+}
+
 std::shared_ptr<arrow::io::InputStream> open_bytes(const std::string& file) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kNotRead = {{
+      {"PK\x03\x04", "is a zip archive or a spreadsheet; unpack it, or save it as CSV"},
+      {"\xD0\xCF\x11\xE0", "is a spreadsheet; save it as CSV"},
+      {"\xFD\x37zXZ", "is compressed with xz; unpack it, or use gzip, bzip2 or zstd"},
+      {"\x04\x22\x4D\x18", "is compressed with lz4; unpack it, or use gzip, bzip2 or zstd"},
+      {"7z\xBC\xAF", "is a 7z archive; unpack it"},
+      {"ARROW1\0"sv, "is an Arrow or Feather file; save it as Parquet"},
+      {"Obj\x01", "is an Avro file; save it as Parquet"},
+  }};
   const std::string magic = first_bytes(file);
-  if (magic == "PK\x03\x04" || magic == "\xD0\xCF\x11\xE0") {
-    throw UserError(file, ": is a zip archive or a spreadsheet; unpack it, or save it as CSV");
+  for (const auto& [start, advice] : kNotRead) {
+    if (magic.starts_with(start)) {
+      throw UserError(file, ": ", advice);
+    }
   }
   const auto raw = check_read(arrow::io::ReadableFile::Open(file), file);
-  const bool gzip = magic.starts_with("\x1F\x8B");
-  if (!gzip && magic != "\x28\xB5\x2F\xFD") {
+  const std::optional<arrow::Compression::type> compression = compression_of(magic);
+  if (!compression) {
     return raw;
   }
-  const auto codec = check_read(
-      arrow::util::Codec::Create(gzip ? arrow::Compression::GZIP : arrow::Compression::ZSTD), file);
+  const auto codec = check_read(arrow::util::Codec::Create(*compression), file);
   return check_read(arrow::io::CompressedInputStream::Make(codec.get(), raw), file);
 }
 
@@ -48,16 +77,6 @@ bool is_ascii(std::string_view bytes) {
   return (seen & 0x8080808080808080) == 0;
 }
 
-std::string marked_encoding(std::string_view bytes) {
-  if (bytes.starts_with("\xFF\xFE\0\0"sv) || bytes.starts_with("\0\0\xFE\xFF"sv)) {
-    return "UTF-32";
-  }
-  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
-    return "UTF-16";
-  }
-  return bytes.starts_with(kByteOrderMark) ? "UTF-8" : "";
-}
-
 std::shared_ptr<void> open_converter(const std::string& encoding) {
   iconv_t converter = iconv_open("UTF-8", encoding.c_str());
   if (reinterpret_cast<intptr_t>(converter) == -1) {
@@ -68,11 +87,7 @@ std::shared_ptr<void> open_converter(const std::string& encoding) {
 
 }  // namespace
 
-std::string first_bytes(const std::filesystem::path& file) {
-  std::string bytes(4, '\0');
-  bytes.resize(std::ifstream(file, std::ios::binary).read(bytes.data(), 4).gcount());
-  return bytes;
-}
+bool is_parquet(const std::filesystem::path& file) { return first_bytes(file).starts_with("PAR1"); }
 
 int64_t count_lines(std::string_view text) {
   constexpr size_t kSpan = 128;  // A count of fixed length that fits in a byte is vectorised.
@@ -89,7 +104,10 @@ int64_t count_lines(std::string_view text) {
 }
 
 TextFile::TextFile(const std::filesystem::path& file, std::string encoding)
-    : name_(file.string()), encoding_(std::move(encoding)), stream_(open_bytes(name_)) {
+    : name_(file.string()),
+      encoding_(encoding.empty() ? "UTF-8" : std::move(encoding)),
+      stream_(open_bytes(name_)),
+      converter_(open_converter(encoding_)) {
   while (pending().find('\n') == std::string_view::npos && read_more()) {
   }
   if (text_.starts_with(kByteOrderMark)) {
@@ -115,9 +133,7 @@ bool TextFile::read_more() {
   unify_line_ends(old_size);
 
   if (const size_t zero = text_.find('\0', old_size); zero != std::string::npos) {
-    throw UserError(name_, ", line ", line_ + count_lines(pending().substr(0, zero)),
-                    ": has a zero byte, so it is not text; for UTF-16 without a byte-order mark, "
-                    "set data.encoding");
+    refuse_bytes(line_ + count_lines(pending().substr(0, zero)), "has a zero byte");
   }
   if (text_.size() > old_size) {
     ends_line_ = text_.back() == '\n';
@@ -129,41 +145,19 @@ bool TextFile::read_more() {
   return true;
 }
 
+void TextFile::refuse_bytes(int64_t line, const std::string& fault) const {
+  throw UserError(name_, ", line ", line, ": ", fault,
+                  "; name the file's encoding in data.encoding ",
+                  "or --encoding, such as WINDOWS-1252 (western Europe), WINDOWS-1250 (central ",
+                  "Europe), WINDOWS-1251 (Cyrillic), GBK, SHIFT_JIS or UTF-16");
+}
+
+/// Moves whole characters from bytes_ to text_.
 void TextFile::decode(bool at_end) {
-  if (std::exchange(at_start_, false)) {
-    if (std::string marked = marked_encoding(bytes_); !marked.empty()) {
-      encoding_ = std::move(marked);
-    }
-  }
-  // ASCII reads the same in UTF-8 and in Windows-1252, so the first other byte decides.
-  if ((encoding_.empty() || encoding_ == "UTF-8") && is_ascii(bytes_)) {
+  if (encoding_ == "UTF-8" && is_ascii(bytes_)) {  // iconv would take longer than all the parsing.
     text_ += bytes_;
     bytes_.clear();
     return;
-  }
-  if (encoding_.empty()) {
-    const size_t old_size = text_.size();
-    const std::string original = bytes_;
-    encoding_ = "UTF-8";
-    if (convert()) {
-      return;
-    }
-    note(name_ + " is not UTF-8, and is read as Windows-1252; data.encoding names another");
-    text_.resize(old_size);
-    bytes_ = original;
-    encoding_ = "WINDOWS-1252";
-    converter_.reset();
-  }
-  if (!convert() || (at_end && !bytes_.empty())) {
-    throw UserError(name_, ", line ", line_ + count_lines(pending()), ": is not valid ", encoding_,
-                    " text; set data.encoding to the file's encoding");
-  }
-}
-
-/// Moves whole characters from bytes_ to text_. False at an invalid one.
-bool TextFile::convert() {
-  if (!converter_) {
-    converter_ = open_converter(encoding_);
   }
   size_t in_left = bytes_.size();
   size_t out_left = 4 * in_left;
@@ -174,7 +168,9 @@ bool TextFile::convert() {
       iconv(converter_.get(), &in, &in_left, &out, &out_left) != SIZE_MAX || errno != EILSEQ;
   text_.resize(text_.size() - out_left);
   bytes_.erase(0, bytes_.size() - in_left);
-  return valid;
+  if (!valid || (at_end && !bytes_.empty())) {
+    refuse_bytes(line_ + count_lines(pending()), concat("is not valid ", encoding_, " text"));
+  }
 }
 
 void TextFile::unify_line_ends(size_t from) {

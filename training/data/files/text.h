@@ -13,8 +13,7 @@ class InputStream;
 
 namespace sparseloom::training {
 
-/// Up to four bytes, enough to recognise a format.
-std::string first_bytes(const std::filesystem::path& file);
+bool is_parquet(const std::filesystem::path& file);
 
 int64_t count_lines(std::string_view text);
 
@@ -23,8 +22,7 @@ class TextFile {
  public:
   static constexpr size_t kMaxLineBytes = 16 << 20;
 
-  /// Reads at least one line. With no `encoding`, the file is UTF-8 or Windows-1252, or has a
-  /// byte-order mark.
+  /// Reads at least one line. With no `encoding`, the file is UTF-8.
   TextFile(const std::filesystem::path& file, std::string encoding);
 
   const std::string& name() const { return name_; }
@@ -42,7 +40,7 @@ class TextFile {
 
  private:
   void decode(bool at_end);
-  bool convert();
+  [[noreturn]] void refuse_bytes(int64_t line, const std::string& fault) const;
   void unify_line_ends(size_t from);
 
   std::string name_;
@@ -53,7 +51,6 @@ class TextFile {
   std::string text_;
   size_t start_ = 0;
   int64_t line_ = 1;
-  bool at_start_ = true;
   bool after_carriage_return_ = false;
   bool ends_line_ = true;
 };

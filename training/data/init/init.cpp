@@ -1,24 +1,21 @@
 #include "training/data/init.h"
 
 #include <algorithm>
-#include <bit>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "training/config/load.h"
 #include "training/data/files/partitions.h"
 #include "training/data/files/paths.h"
-#include "training/data/init/roles.h"
+#include "training/data/init/held_out.h"
+#include "training/data/init/recipe.h"
 #include "training/data/init/strays.h"
 #include "training/data/labels.h"
 #include "training/data/spec.h"
-#include "training/data/values/quantities.h"
+#include "training/data/values/words.h"
 
 namespace sparseloom::training {
 namespace {
-
-constexpr int64_t kDim = 16;
-constexpr int64_t kHashBuckets = 1 << 20;
 
 std::vector<std::string> split_lists(const std::vector<std::string>& lists) {
   std::vector<std::string> names;
@@ -28,96 +25,102 @@ std::vector<std::string> split_lists(const std::vector<std::string>& lists) {
   return names;
 }
 
-/// The label, then every other column that has a name and is not ignored.
-std::vector<ColumnRequest> choose_columns(const InitOptions& options, const FileOptions& files) {
+struct Columns {
+  std::vector<ColumnRequest>
+      requests;  ///< the label, then all that have a name and are not ignored
+  std::set<std::string> kept;
+  bool keeps_all = false;
+
+  bool keeps(const ColumnProfile& column) const { return keeps_all || kept.contains(column.name); }
+};
+
+Columns choose_columns(const InitOptions& options, FileOptions files) {
   const std::vector<std::filesystem::path> parts = input_files(options.file);
   const auto filled = std::ranges::find_if(parts, [](auto& part) { return !is_empty(part); });
   const std::string file = (filled == parts.end() ? parts.front() : *filled).string();
-  const ColumnRequest label{options.label, "--label"};
-  const std::vector<std::string> names = open_part(file, files, {label})->names();
-
-  std::vector<bool> taken(names.size());
-  const int label_position = find_column(names, label, file);
-  taken[label_position] = true;
-  for (const std::string& name : split_lists(options.ignore)) {
-    taken[find_column(names, {name, "--ignore"}, file)] = true;
+  files.wants_every_name = true;
+  const std::vector<std::string> names =
+      open_part(file, files, {{options.label, "--label"}})->names();
+  if (names.size() > kMaxColumns) {
+    throw UserError(file, ": has more than the limit of ", kMaxColumns, " columns");
   }
-  std::vector<ColumnRequest> requests = {{names[label_position], "--label"}};
+  const auto name_of = [&](const std::string& given, const char* flag) {
+    return names[find_columns(names, {{given, flag}}, file)[0].position];
+  };
+
+  Columns columns{{{name_of(options.label, "--label"), "--label"}}};
+  std::set<std::string> taken = {columns.requests[0].name};
+  for (const std::string& name : split_lists(options.ignore)) {
+    taken.insert(name_of(name, "--ignore"));
+  }
+  for (const std::string& name : split_lists(options.keep)) {
+    columns.keeps_all |= name == "*";
+    columns.kept.insert(name == "*" ? "" : name_of(name, "--keep"));
+  }
   for (size_t i = 0; i < names.size(); ++i) {
     if (names[i].empty()) {
       note(concat("left out column ", i + 1, ": it has no name"));
-    } else if (!taken[i]) {
-      requests.push_back({names[i], "init"});
+    } else if (!taken.contains(names[i])) {
+      columns.requests.push_back({names[i], "init"});
     }
   }
-  return requests;
+  return columns;
 }
 
-/// Builds the features and their tables, under names that do not collide.
-class Inputs {
- public:
-  Inputs(const Profile& profile, int64_t min_count) : min_count_(min_count) {
-    for (const ColumnProfile& column : profile.columns) {
-      names_.push_back(column.name);
-    }
-  }
-
-  Json tables = Json::object();
-  Json features = Json::object();
-
-  void add(const ColumnProfile& column, const ColumnRole& role, int64_t rows) {
-    const std::string& name = column.name;
-    if (role.kind == ColumnRole::kNumber) {
-      features[name] = {{"type", "number"}};
-      if (role.heavy_tailed) {
-        features[name]["transform"] = "log";
-      }
-      if (column.values.size() > 2 || column.missing > 0) {
-        add_with_table(fresh_name(name + "_bucket"), {{"type", "buckets"}, {"column", name}});
-      }
-    } else if (role.kind == ColumnRole::kDate) {
-      add_with_table(name, {{"type", "date"}, {"parts", {"year", "month", "weekday", "hour"}}});
-    } else {
-      Json feature = Json::object();
-      if (role.kind == ColumnRole::kBag) {
-        feature =
-            role.separator.empty() ? Json{{"type", "bag"}} : Json{{"separator", role.separator}};
-      }
-      if (role.brackets) {
-        feature["brackets"] = true;
-      }
-      add_with_table(name, std::move(feature));
-      // Counting stops only when there are very many values.
-      const bool unbounded = role.kind == ColumnRole::kId && rows >= 2 * kHashBuckets &&
-                             column.counted + column.missing < rows / 2;
-      if (unbounded) {
-        tables[name]["hash_buckets"] = kHashBuckets;
-      } else if (min_count_ > 1) {
-        tables[name]["min_count"] = min_count_;
-      }
-    }
-  }
-
-  std::string fresh_name(std::string name) {
-    while (std::ranges::count(names_, name) > 0) {
-      name += '_';
-    }
-    return names_.emplace_back(name);
-  }
-
- private:
-  void add_with_table(const std::string& name, Json feature) {
-    tables[name] = {{"dim", kDim}, {"initializer", {{"type", "normal"}, {"scale", 0.02}}}};
-    feature["table"] = name;
-    features[name] = std::move(feature);
-  }
-
-  int64_t min_count_;
-  std::vector<std::string> names_;
+/// What each column but the label is for.
+struct Uses {
+  std::vector<std::pair<const ColumnProfile*, ColumnRole>> features;
+  const ColumnProfile* split = nullptr;
+  const ColumnProfile* time = nullptr;
 };
 
+Uses find_uses(const Profile& profile, const LabelRole& label, const Columns& columns) {
+  Uses uses;
+  double best_time = 0;
+  std::string doubts;
+  const auto leave_out = [](const ColumnProfile& column, const std::string& reason) {
+    note(concat("left out ", quote(column.name), ": ", reason));
+  };
+  for (const ColumnProfile& column : std::span(profile.columns).subspan(1)) {
+    if (is_split_column(column)) {
+      const bool is_better = uses.split == nullptr || loose_name(column.name) == "split";
+      const ColumnProfile* other = is_better ? std::exchange(uses.split, &column) : &column;
+      if (other != nullptr) {
+        leave_out(*other, "another column is the split");
+      }
+      continue;
+    }
+    ColumnRole role = column_role(column, label, profile.rows);
+    if (const double fitness = fitness_as_time(column, role, profile.rows); fitness > best_time) {
+      best_time = fitness;
+      uses.time = &column;
+    }
+    if (role.kind == ColumnRole::kLeftOut) {
+      leave_out(column, role.reason);
+    } else if (role.kind != ColumnRole::kDate && is_row_index(column, profile.rows) &&
+               !columns.kept.contains(column.name)) {
+      leave_out(column, "it numbers the rows");
+    } else {
+      if (role.doubt.empty() && gives_label_away(column, role, label)) {
+        role.doubt =
+            quote(column.name) + " gives the label away, and may not be known when you predict";
+      }
+      if (!role.doubt.empty() && !columns.keeps(column)) {
+        doubts += concat(role.doubt, "; pass --ignore ", quote(column.name),
+                         " to leave it out, or ", "--keep ", quote(column.name), " to use it\n");
+      }
+      uses.features.emplace_back(&column, std::move(role));
+    }
+  }
+  if (!doubts.empty()) {
+    throw UserError(trim(doubts));
+  }
+  return uses;
+}
+
 Json data_section(const InitOptions& options, const FileOptions& files, const ColumnProfile& label,
-                  const ColumnProfile* split) {
+                  const Uses& uses) {
+  const ColumnProfile* split = uses.split;
   const auto marks = [&](Split wanted) {
     return split != nullptr &&
            split->share([&](auto text) { return parse_split(text) == wanted; }) > 0;
@@ -126,6 +129,10 @@ Json data_section(const InitOptions& options, const FileOptions& files, const Co
   Json data = {{"train", std::filesystem::absolute(options.file).string()}};
   if (!marks(Split::kValid)) {
     data["valid"] = 0.1;
+    if (uses.time != nullptr) {
+      data["time"] = uses.time->name;
+      data["split_by_time"] = true;
+    }
   }
   if (!options.test.empty()) {
     input_files(options.test);
@@ -134,14 +141,11 @@ Json data_section(const InitOptions& options, const FileOptions& files, const Co
   data["label"] = label.name;
   if (split != nullptr) {
     data["split"] = split->name;
+    if (split->missing > 0 || marks(kNoSplit)) {
+      data["skip_unsplit"] = true;
+    }
   }
   if (label.missing > 0) {
-    note(concat(label.missing, " rows have no label; data.skip_unlabeled leaves them out"));
-    if (!label.missing_spelling.empty()) {
-      note(concat("warning: the label ", quote(label.missing_spelling),
-                  " is read as missing; if it is a "
-                  "class, run init again with --set 'data.missing=[]'"));
-    }
     data["skip_unlabeled"] = true;
   }
   if (!files.columns.empty()) {
@@ -159,32 +163,9 @@ void add_date_orders(const ColumnProfile& column, std::set<bool>& day_first) {
   }
 }
 
-/// Embeddings and numbers into one small network, stopped early on the validation rows.
-void add_model(Json& config, Inputs& inputs, const LabelRole& label, int64_t rows) {
-  Json names = Json::array();
-  for (const auto& feature : inputs.features.items()) {
-    names.push_back(feature.key());
-  }
-  const std::string joined = inputs.fresh_name("joined");
-  const int64_t outputs = label.task == Task::kMulticlass ? label.classes : 1;
-  config["model"] = {{{"name", joined}, {"type", "concat"}, {"inputs", names}},
-                     {{"name", inputs.fresh_name("output")},
-                      {"type", "mlp"},
-                      {"inputs", {joined}},
-                      {"units", {128, 64, outputs}},
-                      {"dropout", 0.2}}};
-  config["loss"] = label.task == Task::kRegression ? "mean_squared_error"
-                   : label.task == Task::kBinary   ? "binary_cross_entropy"
-                                                   : "cross_entropy";
-  config["optimizer"] = {{"type", "adam"}, {"learning_rate", 0.001}};
-  // An epoch has enough steps to learn from, and few enough to stop before it overfits.
-  const auto batch_size = std::clamp<uint64_t>(std::bit_floor<uint64_t>(rows / 64), 16, 4096);
-  config["train"] = {
-      {"epochs", 100}, {"patience", rows < 2000 ? 10 : 3}, {"batch_size", batch_size}, {"seed", 0}};
-}
+}  // namespace
 
-/// One line for each key of a section, or layer of the model.
-std::string format(const Node& config) {
+std::string InitialConfig::text() const {
   std::string text;
   for (const Node& section : config.members()) {
     text += concat(text.empty() ? "{\n  " : ",\n  ", Node(section.key()).dump(), ": ");
@@ -202,15 +183,14 @@ std::string format(const Node& config) {
   return text + "\n}\n";
 }
 
-}  // namespace
-
-std::string initial_config(const InitOptions& options) {
+InitialConfig initial_config(const InitOptions& options) {
   const Node given = with_overrides(Json::object(), options.overrides)["data"];
   FileOptions files = parse_file_options(given);
   if (!options.columns.empty()) {
     files.columns = split_lists(options.columns);
   }
-  const std::vector<ColumnRequest> requests = choose_columns(options, files);
+  const Columns columns = choose_columns(options, files);
+  const std::vector<ColumnRequest>& requests = columns.requests;
   Spelling spelling = parse_spelling(given);
   Profile profile = profile_columns(options.file, files, spelling, requests);
   if (profile.rows == 0) {
@@ -219,53 +199,46 @@ std::string initial_config(const InitOptions& options) {
   // Lists that the user gave are taken as complete.
   const Strays strays = given["missing"] || given["missing_in"] ? Strays() : find_strays(profile);
   if (!strays.empty()) {
-    spelling.missing_in = strays;
+    for (const auto& [name, texts] : strays) {
+      spelling.missing_in[loose_name(name)] = MissingValues(texts);
+    }
     profile = profile_columns(options.file, files, spelling, requests);
   }
-  warn_of_lone_labels(profile.columns[0]);
   const LabelRole label = label_role(profile.columns[0]);
+  if (!columns.keeps(profile.columns[0])) {
+    refuse_lone_labels(profile.columns[0], label.task);
+  }
   note(concat("the label ", quote(profile.columns[0].name), " is read as ",
               label.task == Task::kRegression ? "a number" : concat(label.classes, " classes")));
 
-  Inputs inputs(profile, /*min_count=*/std::clamp<int64_t>(profile.rows / 500, 1, 10));
-  const ColumnProfile* split = nullptr;
-  std::set<bool> day_first;
-  for (const ColumnProfile& column : std::span(profile.columns).subspan(1)) {
-    const ColumnRole role = column_role(column, label, profile.rows);
-    if (role.kind == ColumnRole::kLeftOut) {
-      note(concat("left out ", quote(column.name), ": ", role.reason));
-    } else if (role.kind == ColumnRole::kSplit) {
-      split = &column;
-    } else {
-      inputs.add(column, role, profile.rows);
-      if (role.kind == ColumnRole::kDate) {
-        add_date_orders(column, day_first);
-      }
-      if (gives_label_away(column, role, label)) {
-        note(concat("warning: ", quote(column.name),
-                    " gives the label away; if it is not known when you predict, run init again "
-                    "with --ignore ",
-                    quote(column.name)));
-      }
-    }
-  }
-  if (inputs.features.empty()) {
+  const Uses uses = find_uses(profile, label, columns);
+  if (uses.features.empty()) {
     throw UserError(options.file, ": no column is left to predict the label from");
   }
-
   Json config = {{"version", kConfigVersion},
-                 {"data", data_section(options, files, profile.columns[0], split)},
-                 {"tables", inputs.tables},
-                 {"features", inputs.features}};
+                 {"data", data_section(options, files, profile.columns[0], uses)}};
+  const bool is_by_time = config["data"].contains("time") && !given["time"] &&
+                          !given["valid"].is_text() && given["split_by_time"].boolean_or(true);
+  if (is_by_time) {
+    note(concat("the latest rows by ", quote(uses.time->name), " are for validation"));
+  }
   if (!strays.empty()) {
     config["data"]["missing_in"] = strays;
   }
   // The first rows that are read may not show it, as in a log that is sorted by day.
+  std::set<bool> day_first;
+  for (const auto& [column, role] : uses.features) {
+    if (role.kind == ColumnRole::kDate) {
+      add_date_orders(*column, day_first);
+    }
+  }
   if (day_first.size() == 1) {
     config["data"]["date_order"] = *day_first.begin() ? "day_first" : "month_first";
   }
-  add_model(config, inputs, label, profile.rows);
-  return format(with_overrides(std::move(config), options.overrides));
+  Recipe recipe(profile);
+  recipe.add(uses.features, is_by_time ? uses.time : nullptr);
+  recipe.write(config, label);
+  return {with_overrides(std::move(config), options.overrides), profile.has_all_rows};
 }
 
 }  // namespace sparseloom::training

@@ -1,33 +1,83 @@
 #include "training/data/init/profile.h"
 
+#include <algorithm>
+
 #include "training/data/hash.h"
 #include "training/data/prefetcher.h"
+#include "training/data/values/date.h"
+#include "training/data/values/ids.h"
+#include "training/data/values/number.h"
 
 namespace sparseloom::training {
 namespace {
 
 constexpr int64_t kMaxRows = 5'000'000;
-constexpr int32_t kMaxValues = 100'000;
-constexpr int64_t kSampleRows = 50'000;
+constexpr int64_t kMostLateStrays = 100;
+
+/// For each column. A wide table gets less, so that the whole stays under a gigabyte or so.
+struct Limits {
+  explicit Limits(int64_t columns)
+      : values(std::clamp<int64_t>(10'000'000 / columns, 1000, 100'000)),
+        sampled_rows(std::clamp<int64_t>(50'000'000 / columns, 1000, 50'000)) {}
+
+  int64_t values;
+  int64_t sampled_rows;
+};
+
+void follow_order(std::string_view value, ColumnProfile& column) {
+  if (!column.is_rising && column.breaks > ColumnProfile::kMostBreaks) {
+    return;
+  }
+  std::optional<double> number = parse_number(value, /*decimal_comma=*/false);
+  if (const std::optional<Moment> date = number ? std::nullopt : parse_date(value, false)) {
+    number = seconds_of(*date);
+  }
+  const bool is_first = std::isnan(column.latest);
+  column.is_rising = column.is_rising && number && (is_first || *number >= column.latest);
+  column.breaks += number && (is_first || *number == column.latest + 1) ? 0 : 1;
+  column.latest = number.value_or(column.latest);
+}
+
+/// Its index in the column's values, or kUncounted.
+int32_t count_value(std::string_view value, bool is_text, const Limits& limits,
+                    ColumnProfile& column) {
+  if (column.values.size() < limits.values) {
+    const int32_t index = column.values.add(value);
+    for (const Quantity kind : {Quantity::kDate, Quantity::kNumber}) {
+      if (column.values.size() == limits.values &&
+          column.share([&](auto text) { return could_be(kind, text); }) > 0.9) {
+        column.usual_kind = kind;
+      }
+    }
+    return index;
+  }
+  if (const int32_t index = column.values.find(value); index != Vocabulary::kUnknown) {
+    return index;
+  }
+  const bool is_stray = is_text && column.usual_kind && !could_be(*column.usual_kind, value) &&
+                        column.values.size() < limits.values + kMostLateStrays;
+  return is_stray ? column.values.add(value) : ColumnProfile::kUncounted;
+}
 
 /// `slots` holds each row's place in the sample, which may lie past its end.
-void observe(const Block& block, const TextColumn& text, const MissingValues& missing,
+void observe(const Block& block, size_t position, const Spelling& spelling, const Limits& limits,
              const std::vector<int64_t>& slots, int64_t first_row, ColumnProfile& column) {
   const auto source = std::make_shared<const Source>(block.source);
-  column.is_list |= text.is_list;
+  const MissingValues& missing = position == 0 ? spelling.missing_ids : spelling.missing;
+  Ids ids(spelling, block.separator);
+  column.is_list |= block.columns[position].is_list;
   for (size_t row = 0; row < slots.size(); ++row) {
-    const std::string_view value = missing.id(text.cells[row]);
-    int32_t index = Vocabulary::kUnknown;
-    if (value.empty()) {
+    const Cell& cell = block.columns[position].cells[row];
+    const std::string_view value = ids.of(cell);
+    int32_t index = ColumnProfile::kMissing;
+    if (missing.contains(value)) {
       ++column.missing;
-      if (column.missing_spelling.empty()) {
-        column.missing_spelling = text.cells[row];
-      }
+      column.missing_spellings.emplace(value);
     } else {
-      index =
-          column.values.size() < kMaxValues ? column.values.add(value) : column.values.find(value);
+      follow_order(value, column);
+      index = count_value(value, cell.is_text(), limits, column);
     }
-    if (index != Vocabulary::kUnknown) {
+    if (index >= 0) {
       if (index == std::ssize(column.counts)) {
         column.counts.push_back(0);
         column.first_lines.emplace_back(source, block.lines[row]);
@@ -36,10 +86,10 @@ void observe(const Block& block, const TextColumn& text, const MissingValues& mi
       ++column.counted;
     }
     // A shuffle while the sample grows, and reservoir sampling after that.
-    if (first_row + static_cast<int64_t>(row) < kSampleRows) {
+    if (first_row + static_cast<int64_t>(row) < limits.sampled_rows) {
       column.sample.push_back(index);
       std::swap(column.sample.back(), column.sample[slots[row]]);
-    } else if (slots[row] < kSampleRows) {
+    } else if (slots[row] < limits.sampled_rows) {
       column.sample[slots[row]] = index;
     }
   }
@@ -61,19 +111,21 @@ Profile profile_columns(const std::string& path, const FileOptions& options,
   TableReader reader({path}, options, requests);
   Prefetcher<Block> blocks([&] { return reader.next(); });
   Random random(0);
+  const Limits limits(std::ssize(requests));
   while (std::optional<Block> block = blocks.next()) {
     if (profile.rows >= kMaxRows) {
       note(concat("the config is based on the first ", profile.rows, " rows"));
+      profile.has_all_rows = false;
       break;
     }
-    spelling.clear_missing_in(*block);
+    clear_missing_in(spelling, *block);
     std::vector<int64_t> slots(block->size());
     const int64_t first_row = profile.rows;
     for (int64_t& slot : slots) {
       slot = static_cast<int64_t>(random.below(++profile.rows));
     }
     for (size_t i = 0; i < requests.size(); ++i) {
-      observe(*block, block->columns[i], spelling.missing, slots, first_row, profile.columns[i]);
+      observe(*block, i, spelling, limits, slots, first_row, profile.columns[i]);
     }
   }
   return profile;

@@ -9,6 +9,7 @@
 #include "training/data/statistics.h"
 #include "training/data/values/number.h"
 #include "training/data/values/quantities.h"
+#include "training/data/values/words.h"
 
 namespace sparseloom::training {
 namespace {
@@ -19,7 +20,9 @@ const Words kIdWords = {"id",       "ids",     "uid",   "uuid",  "guid",     "ke
                         "zip",      "zipcode", "sku",   "isbn",  "postcode", "user",    "item",
                         "customer", "product", "movie", "store", "category", "userid",  "itemid",
                         "movieid",  "hash",    "type",  "shop",  "campaign", "account", "idx"};
-const Words kTimeWords = {"time", "timestamp", "date", "datetime", "ts", "at", "epoch", "day"};
+const Words kTimeWords = {"time",  "timestamp",  "date",      "datetime", "ts", "at",
+                          "epoch", "day",        "created",   "when",     "on", "dt",
+                          "t",     "timestamps", "eventtime", "unixtime"};
 const Words kClassWords = {"class", "category", "type", "digit", "cluster", "topic", "id"};
 const Words kAmountWords = {"rating", "ratings", "score", "stars", "count", "quality", "quantity"};
 
@@ -35,36 +38,8 @@ std::string last_word(std::string_view name) {
   return lower_case(name.substr(start));
 }
 
-/// Each distinct value as a number, or NaN.
-std::vector<double> numbers_of(const ColumnProfile& column) {
-  const bool comma = column.share([](auto text) { return parse_number(text, true); }) >
-                     column.share([](auto text) { return parse_number(text, false); });
-  std::vector<double> numbers(column.values.size());
-  for (int32_t i = 0; i < column.values.size(); ++i) {
-    numbers[i] = parse_number(column.values[i], comma).value_or(NAN);
-  }
-  return numbers;
-}
-
 bool all_whole(const std::vector<double>& numbers) {
   return std::ranges::all_of(numbers, [](double number) { return number == std::floor(number); });
-}
-
-/// Pairs of the column's key and the label, from the sample, in order of the key.
-std::vector<std::pair<double, double>> by_key(const ColumnProfile& column,
-                                              const std::vector<double>& keys,
-                                              const LabelRole& label) {
-  std::vector<std::pair<double, double>> pairs;
-  for (size_t row = 0; row < column.sample.size(); ++row) {
-    if (const int32_t index = column.sample[row]; !std::isnan(label.sample[row])) {
-      const double key = index == Vocabulary::kUnknown ? -INFINITY
-                         : keys.empty()                ? index
-                                                       : keys[index];
-      pairs.emplace_back(key, label.sample[row]);
-    }
-  }
-  std::ranges::stable_sort(pairs, {}, &std::pair<double, double>::first);
-  return pairs;
 }
 
 /// The label changes smoothly along a quantity. Along ids it jumps, by more than chance explains,
@@ -112,7 +87,7 @@ bool is_heavy_tailed(const ColumnProfile& column, const std::vector<double>& num
   Moments moments;
   double largest = 0;
   for (const int32_t index : column.sample) {
-    if (index != Vocabulary::kUnknown) {
+    if (index >= 0) {
       moments.add(numbers[index]);
       largest = std::max(largest, numbers[index]);
     }
@@ -127,15 +102,28 @@ ColumnRole id_role(bool unique) {
   return unique ? left_out("it identifies the row") : ColumnRole{ColumnRole::kId};
 }
 
+/// Unix times, or digits like 20240131, under a name that says so.
+bool are_dates(const ColumnProfile& column, const std::vector<double>& numbers) {
+  const std::string name = lower_case(column.name);
+  const bool is_named = is_named_as_time(column.name) || name.find("time") != name.npos ||
+                        name.find("date") != name.npos;
+  std::vector<Stamp> stamps(numbers.size());
+  std::ranges::transform(numbers, stamps.begin(), [](Ticks number) { return number; });
+  const auto is_date = [&, shared = shared_notation(stamps)](double number) {
+    const Notation own = likely_notation(number);
+    return shared == Notation::kNone ? own != Notation::kNone && own != Notation::kDays
+                                     : moment_of(number, shared).has_value();
+  };
+  return is_named && std::ranges::all_of(numbers, is_date);
+}
+
 ColumnRole numeric_role(const ColumnProfile& column, const LabelRole& label, bool unique) {
   const std::vector<double> numbers = numbers_of(column);
+  if (are_dates(column, numbers)) {
+    return {ColumnRole::kDate};
+  }
   if (all_whole(numbers) && column.share([](auto text) { return parse_yes_no(text); }) < 1) {
-    const std::string word = last_word(column.name);
     const auto [least, most] = std::ranges::minmax(numbers);
-    if (kTimeWords.contains(word) && (least > 1e8 || (least > 1900'00'00 && most < 2200'00'00)) &&
-        column.share([](auto text) { return could_be(Quantity::kDate, text); }) == 1) {
-      return {ColumnRole::kDate};
-    }
     const bool counts_rows = unique && most - least < 1.1 * column.values.size();
     if (counts_rows || is_named_as_ids(column.name) || spelled_as_ids(column) ||
         label_jumps(column, numbers, label)) {
@@ -187,7 +175,7 @@ ColumnRole unless_vectors(const ColumnProfile& column, ColumnRole role) {
   };
   for (int32_t i = 0; i < column.values.size(); ++i) {
     role.brackets ? for_each_bracketed(column.values[i], role.separator, count)
-                  : for_each_part(column.values[i], kListSeparator, count);
+                  : for_each_part(column.values[i], "|", count);
   }
   return fractions > elements * 9 / 10 ? left_out("it holds lists of fractions, not of ids") : role;
 }
@@ -202,6 +190,10 @@ ColumnRole mixed_role(const ColumnProfile& column, bool unique) {
   const std::string advice =
       "; if such texts mean no value, run init again with "
       R"(--set 'data.missing_in={"COLUMN": ["TEXT", "TEXT"]}')";
+  if (column.share([](auto text) { return is_number(text) && !is_integer(text); }) > 0.5) {
+    return {.kind = ColumnRole::kId,
+            .doubt = fault + ", so the column would be read as ids" + advice};
+  }
   if (unique) {
     return left_out(fault + advice);
   }
@@ -221,20 +213,55 @@ bool is_named_as_ids(std::string_view name) {
          last_word(name.substr(0, name.find_last_not_of("_- ") + 1)) != "per";
 }
 
+bool is_named_as_time(std::string_view name) { return kTimeWords.contains(last_word(name)); }
+
+std::vector<double> numbers_of(const ColumnProfile& column) {
+  const bool comma = column.share([](auto text) { return parse_number(text, true); }) >
+                     column.share([](auto text) { return parse_number(text, false); });
+  std::vector<double> numbers(column.values.size());
+  for (int32_t i = 0; i < column.values.size(); ++i) {
+    numbers[i] = parse_number(column.values[i], comma).value_or(NAN);
+  }
+  return numbers;
+}
+
+KeyedLabels by_key(const ColumnProfile& column, const std::vector<double>& keys,
+                   const LabelRole& label) {
+  KeyedLabels pairs;
+  for (size_t row = 0; row < column.sample.size(); ++row) {
+    const int32_t index = column.sample[row];
+    if (index != ColumnProfile::kUncounted && !std::isnan(label.sample[row])) {
+      const double key = index == ColumnProfile::kMissing ? -INFINITY
+                         : keys.empty()                   ? index
+                                                          : keys[index];
+      pairs.emplace_back(key, label.sample[row]);
+    }
+  }
+  std::ranges::stable_sort(pairs, {}, &std::pair<double, double>::first);
+  return pairs;
+}
+
 LabelRole label_role(const ColumnProfile& column) {
   const std::string name = quote(column.name);
-  const MissingValues missing(std::vector<std::string>{});  // The profile has none left.
-  Vocabulary classes;
   std::vector<double> values(column.values.size());
-  for (int32_t i = 0; i < column.values.size(); ++i) {
-    values[i] = classes.add(class_name(column.values[i], Task::kBinary, missing));
+  const auto number_classes = [&](Task task) {
+    ClassFinder finder(task);
+    for (int32_t i = 0; i < column.values.size(); ++i) {
+      values[i] = finder.add(column.values[i]);
+    }
+    return finder.classes();
+  };
+  Vocabulary classes = number_classes(Task::kBinary);
+  if (classes.size() > 2) {
+    classes = number_classes(Task::kMulticlass);
   }
   if (classes.size() < 2 || column.is_list) {
     throw UserError("--label: ", name,
                     column.is_list ? " holds lists" : " has fewer than two values");
   }
   LabelRole label{classes.size() == 2 ? Task::kBinary : Task::kMulticlass, classes.size()};
-  const double numeric = column.share(is_number);
+  const double numeric =
+      column.share([](auto text) { return has_digits(text) && is_number(text); });
   if (classes.size() > 2 && (numeric == 1 || (numeric > 0.9 && classes.size() > 20))) {
     // Whole numbers are classes by their name, or when they count up from zero.
     const std::vector<double> numbers = numbers_of(column);
@@ -242,7 +269,10 @@ LabelRole label_role(const ColumnProfile& column) {
     const std::string word = last_word(column.name);
     const bool enumerated = least == 0 && most == classes.size() - 1 && classes.size() <= 20;
     const bool named = kClassWords.contains(word) || (word == "label" && classes.size() <= 100);
-    if (!all_whole(numbers) || kAmountWords.contains(word) || !(enumerated || named)) {
+    const bool has_fractions =
+        std::ranges::any_of(numbers, [](double number) { return number - std::floor(number) > 0; });
+    if (has_fractions ||
+        (numeric == 1 && (kAmountWords.contains(word) || !(enumerated || named)))) {
       label.task = Task::kRegression;
       values = numbers;
     }
@@ -253,24 +283,20 @@ LabelRole label_role(const ColumnProfile& column) {
                     " values in ", column.counted, " rows");
   }
   for (const int32_t index : column.sample) {
-    label.sample.push_back(index == Vocabulary::kUnknown ? NAN : values[index]);
+    label.sample.push_back(index < 0 ? NAN : values[index]);
   }
   return label;
 }
 
 ColumnRole column_role(const ColumnProfile& column, const LabelRole& label, int64_t rows) {
-  if (column.values.size() + (column.missing > 0 ? 1 : 0) < 2) {
+  if (column.values.size() + column.missing_spellings.size() < 2) {
     return left_out(column.missing == rows ? "it is empty" : "it is constant");
+  }
+  if (column.values.size() == 0) {
+    return {ColumnRole::kId};
   }
   if (column.is_list) {
     return unless_vectors(column, {ColumnRole::kBag});
-  }
-  const auto names_split = [](auto text) {
-    return parse_split(text).value_or(kNoSplit) != kNoSplit;
-  };
-  if (column.missing == 0 && column.share(names_split) == 1 &&
-      column.share([](auto text) { return parse_split(text) == Split::kTrain; }) > 0) {
-    return {ColumnRole::kSplit};
   }
   const bool unique =
       column.values.size() >= 0.98 * static_cast<double>(column.counted) && column.counted >= 10;
@@ -292,25 +318,6 @@ ColumnRole column_role(const ColumnProfile& column, const LabelRole& label, int6
     return {.kind = ColumnRole::kBag, .separator = std::move(separator)};
   }
   return id_role(unique);
-}
-
-bool gives_label_away(const ColumnProfile& column, const ColumnRole& role, const LabelRole& label) {
-  const auto error = [&](double a, double b) {
-    return label.task == Task::kRegression ? (a - b) * (a - b) : static_cast<double>(a != b);
-  };
-  const bool ordered = role.kind == ColumnRole::kNumber;
-  const auto pairs = by_key(column, ordered ? numbers_of(column) : std::vector<double>(), label);
-  // Each row's label is guessed from its neighbour by key, and from some other row.
-  double informed = 0, blind = 0;
-  Random random(0);
-  for (size_t i = 1; i < pairs.size(); ++i) {
-    const double guess = error(pairs[i].second, pairs[random.below(pairs.size())].second);
-    blind += guess;
-    informed += ordered || pairs[i].first == pairs[i - 1].first
-                    ? error(pairs[i].second, pairs[i - 1].second)
-                    : guess;
-  }
-  return pairs.size() >= 20 && informed < 0.05 * blind;
 }
 
 }  // namespace sparseloom::training

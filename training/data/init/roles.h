@@ -14,10 +14,11 @@ struct LabelRole {
 };
 
 struct ColumnRole {
-  enum Kind { kLeftOut, kSplit, kId, kBag, kDate, kNumber };
+  enum Kind { kLeftOut, kId, kBag, kDate, kNumber };
 
   Kind kind = kLeftOut;
   std::string reason;     ///< why it is left out
+  std::string doubt;      ///< what the user must settle before it is used
   std::string separator;  ///< of a bag; empty for lists
   bool brackets = false;
   bool heavy_tailed = false;
@@ -26,11 +27,19 @@ struct ColumnRole {
 bool is_number(std::string_view text);
 
 bool is_named_as_ids(std::string_view name);
+bool is_named_as_time(std::string_view name);
+
+/// Each distinct value as a number, or NaN.
+std::vector<double> numbers_of(const ColumnProfile& column);
+
+using KeyedLabels = std::vector<std::pair<double, double>>;
+
+/// Pairs of the column's key and the label, from the sample, in order of the key. `keys` has one
+/// for each distinct value; without them, the key is the value's index.
+KeyedLabels by_key(const ColumnProfile& column, const std::vector<double>& keys,
+                   const LabelRole& label);
 
 LabelRole label_role(const ColumnProfile& column);
 ColumnRole column_role(const ColumnProfile& column, const LabelRole& label, int64_t rows);
-
-/// Whether the column alone predicts the label almost perfectly.
-bool gives_label_away(const ColumnProfile& column, const ColumnRole& role, const LabelRole& label);
 
 }  // namespace sparseloom::training

@@ -4,6 +4,7 @@
 
 #include "training/data/init/roles.h"
 #include "training/data/values/quantities.h"
+#include "training/data/values/words.h"
 
 namespace sparseloom::training {
 namespace {
@@ -34,6 +35,21 @@ std::vector<int32_t> strays_among(const ColumnProfile& column, bool (*fits)(std:
                                                                        : std::vector<int32_t>();
 }
 
+/// NA is a class beside other words, and no value beside numbers.
+std::vector<int32_t> gaps_among_numbers(const ColumnProfile& label) {
+  const MissingValues usual = MissingValues::usual();
+  std::vector<int32_t> gaps;
+  for (int32_t i = 0; i < label.values.size(); ++i) {
+    const std::string_view value = label.values[i];
+    if (usual.contains(value)) {
+      gaps.push_back(i);
+    } else if (value != "true" && value != "false" && !(is_number(value) && has_digits(value))) {
+      return {};
+    }
+  }
+  return label.values.size() - gaps.size() >= 2 ? gaps : std::vector<int32_t>();
+}
+
 }  // namespace
 
 Strays find_strays(const Profile& profile) {
@@ -44,7 +60,8 @@ Strays find_strays(const Profile& profile) {
       continue;
     }
     const bool has_dates = !is_label && column.share(is_date) > column.share(is_number);
-    for (const int32_t index : strays_among(column, has_dates ? is_date : is_number, is_label)) {
+    std::vector<int32_t> strays = strays_among(column, has_dates ? is_date : is_number, is_label);
+    for (const int32_t index : is_label&& strays.empty() ? gaps_among_numbers(column) : strays) {
       note(concat(column.describe(index), " is not like the column's other values, so ",
                   "data.missing_in lists it"));
       found[column.name].emplace_back(column.values[index]);
@@ -53,14 +70,15 @@ Strays find_strays(const Profile& profile) {
   return found;
 }
 
-void warn_of_lone_labels(const ColumnProfile& label) {
-  if (label.values.size() > kMostClasses || label.counted < 25 * int64_t{label.values.size()}) {
+void refuse_lone_labels(const ColumnProfile& label, Task task) {
+  if (label.values.size() > (task == Task::kRegression ? 3 : kMostClasses) ||
+      label.counted < 25 * int64_t{label.values.size()}) {
     return;
   }
-  for (int32_t i = 0; i < label.values.size(); ++i) {
+  for (int32_t i = 0; i < label.values.size() && task != Task::kBinary; ++i) {
     if (label.counts[i] == 1) {
-      note(concat("warning: ", label.describe(i), " is the label of no other row; if it is a ",
-                  "mistake or a total, correct the file and run init again"));
+      throw UserError(label.describe(i), " is the label of no other row; correct it if it is a ",
+                      "mistake, or else pass --keep ", quote(label.name));
     }
   }
 }

@@ -2,16 +2,17 @@
 #pragma once
 
 #include "training/data/init/profile.h"
+#include "training/data/schema.h"
 
 namespace sparseloom::training {
 
-using Strays = decltype(Spelling::missing_in);
+using Strays = std::map<std::string, std::vector<std::string>>;
 
 /// The few texts among a column's numbers or dates, which are best read as missing. Each gets a
 /// note. The first column is the label.
 Strays find_strays(const Profile& profile);
 
-/// Warns of a label that one row alone has among few others: a slip, or a row of totals.
-void warn_of_lone_labels(const ColumnProfile& label);
+/// A label that one row alone has among few others is likely a slip, and would change the task.
+void refuse_lone_labels(const ColumnProfile& label, Task task);
 
 }  // namespace sparseloom::training

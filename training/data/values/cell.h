@@ -1,97 +1,96 @@
-// The spellings of a cell's text.
+// One value of a data file, in the type that the file gave it.
 #pragma once
 
-#include <array>
-#include <optional>
+#include <cmath>
+#include <cstdint>
+#include <memory>
+#include <memory_resource>
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace sparseloom::training {
 
-inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
-inline bool is_bracketed(std::string_view text) {
-  return text.starts_with('[') && text.ends_with(']');
-}
-bool is_integer(std::string_view text);
-std::string lower_case(std::string_view text);
+/// A point in time, and how far ahead of UTC the clock was that showed it.
+struct Moment {
+  int64_t microseconds = 0;  ///< since 1970, in UTC
+  int32_t offset_seconds = 0;
 
-/// Removes white space, no-break spaces included, from both ends.
-std::string_view trim(std::string_view text);
+  friend bool operator==(const Moment&, const Moment&) = default;
+};
 
-/// trim() for a delimited file, where quotes that follow a space are still around the value.
-inline std::string_view trim_field(std::string_view text) {
-  const auto is_visible = [](unsigned char c) { return c > ' ' && c < 0x80; };
-  if (text.empty() || (is_visible(text.front()) && is_visible(text.back()))) {
-    return text;
-  }
-  const std::string_view trimmed = trim(text);
-  const bool quoted =
-      text[0] == ' ' && trimmed.size() > 1 && trimmed.front() == '"' && trimmed.back() == '"';
-  return quoted ? trimmed.substr(1, trimmed.size() - 2) : trimmed;
-}
-
-/// "7" for "7.0"; any other text as it is.
-std::string_view without_zero_fraction(std::string_view text);
-
-/// 1, true, yes and the like; 0, false, no and the like; otherwise nothing.
-std::optional<bool> parse_yes_no(std::string_view text);
-
-/// Calls visit() on each trimmed part, empty ones included.
-template <typename Visit>
-void for_each_part(std::string_view text, std::string_view separator, const Visit& visit) {
-  while (true) {
-    const size_t end = separator.size() == 1 ? text.find(separator[0]) : text.find(separator);
-    visit(trim(text.substr(0, end)));
-    if (end == std::string_view::npos) {
-      return;
-    }
-    text.remove_prefix(end + separator.size());
-  }
-}
-
-/// Takes the first element off the inside of a list as Python prints one, and gives it without its
-/// quotes. A separator between quotes is text.
-std::string_view take_element(std::string_view& list, std::string_view separator);
-
-/// Calls visit() on each element of `['a', 'b']`, empty ones included.
-template <typename Visit>
-void for_each_bracketed(std::string_view text, std::string_view separator, const Visit& visit) {
-  for (std::string_view list = text.substr(1, text.size() - 2); !list.empty();) {
-    visit(take_element(list, separator));
-  }
-}
-
-/// The spellings of a missing value. An empty cell is always one.
-class MissingValues {
+/// Text and lists are views of memory that the cell's block keeps alive.
+class Cell {
  public:
-  MissingValues();  ///< the usual ones
-  explicit MissingValues(std::vector<std::string> spellings);
+  enum class Type : uint32_t { kText, kInteger, kReal, kBoolean, kDate, kTime, kList };
 
-  bool contains(std::string_view cell) const {
-    return cell.empty() || (first_bytes_[static_cast<unsigned char>(cell[0])] && is_listed(cell));
+  /// No value, which is the same as empty text.
+  Cell() = default;
+  explicit Cell(std::string_view text)
+      : text_(text.data()), size_(static_cast<int32_t>(text.size())) {}
+
+  static Cell of_integer(int64_t value) { return {Type::kInteger, value}; }
+  static Cell of_boolean(bool value) { return {Type::kBoolean, value}; }
+  static Cell of_date(Moment midnight) { return {Type::kDate, midnight.microseconds}; }
+  static Cell of_time(Moment at) { return {Type::kTime, at.microseconds, at.offset_seconds}; }
+  /// NaN is no value.
+  static Cell of_real(double value) {
+    Cell cell;
+    if (!std::isnan(value)) {
+      cell.type_ = Type::kReal;
+      cell.real_ = value;
+    }
+    return cell;
+  }
+  static Cell of_list(std::span<const Cell> elements) {
+    Cell cell(Type::kList, 0, static_cast<int32_t>(elements.size()));
+    cell.elements_ = elements.data();
+    return cell;
   }
 
-  /// A cell as an id: "" if missing, and one spelling of true and of false, since formats differ.
-  std::string_view id(std::string_view cell) const {
-    if (contains(cell)) {
-      return "";
-    }
-    if (cell == "True" || cell == "TRUE") {
-      return "true";
-    }
-    return cell == "False" || cell == "FALSE" ? "false" : cell;
-  }
-  /// The same for many cells. Gives the cells themselves if none changes, and else fills `storage`.
-  std::span<const std::string_view> ids(std::span<const std::string_view> cells,
-                                        std::vector<std::string_view>& storage) const;
+  Type type() const { return type_; }
+  bool is_text() const { return type_ == Type::kText; }
+  bool is_list() const { return type_ == Type::kList; }
+  bool is_moment() const { return type_ == Type::kDate || type_ == Type::kTime; }
+  bool empty() const { return is_text() && size_ == 0; }
+
+  std::string_view text() const { return {text_, static_cast<size_t>(size_)}; }
+  int64_t integer() const { return integer_; }  ///< also of a boolean
+  double real() const { return real_; }
+  Moment moment() const { return {integer_, size_}; }
+  std::span<const Cell> elements() const { return {elements_, static_cast<size_t>(size_)}; }
+
+  /// As a CSV would hold it: a whole number as its digits, and a list with `|` between elements.
+  std::string spelled() const;
 
  private:
-  bool is_listed(std::string_view cell) const;
+  Cell(Type type, int64_t integer, int32_t size = 0)
+      : integer_(integer), size_(size), type_(type) {}
 
-  std::vector<std::string> spellings_;
-  std::array<bool, 256> first_bytes_{};  // of the spellings
+  union {
+    const char* text_ = "";
+    int64_t integer_;
+    double real_;
+    const Cell* elements_;
+  };
+  int32_t size_ = 0;  // or a time's offset
+  Type type_ = Type::kText;
+};
+
+/// Memory for the texts and lists that cells view. It is freed all at once.
+class Arena {
+ public:
+  template <typename T>
+  std::span<const T> keep(std::span<const T> values) {
+    T* copy = std::pmr::polymorphic_allocator<T>(&memory_).allocate(values.size());
+    return {copy, std::uninitialized_copy(values.begin(), values.end(), copy)};
+  }
+  std::string_view keep(std::string_view text) {
+    return {keep<char>(std::span(text)).data(), text.size()};
+  }
+
+ private:
+  std::pmr::monotonic_buffer_resource memory_;
 };
 
 }  // namespace sparseloom::training

@@ -2,35 +2,23 @@
 
 #include <array>
 #include <chrono>
-#include <cmath>
+#include <cstdio>
 #include <tuple>
 
-#include "training/data/values/cell.h"
-#include "training/data/values/number.h"
+#include "training/data/values/words.h"
 
 namespace sparseloom::training {
 namespace {
 
 namespace chrono = std::chrono;
 
-constexpr double kDay = 86400;
+constexpr int64_t kDay = 86400;
 constexpr size_t kMaxDateBytes = 64;
 constexpr std::array<std::string_view, 12> kMonths = {
     "january", "february", "march",     "april",   "may",      "june",
     "july",    "august",   "september", "october", "november", "december"};
 constexpr std::array<std::string_view, 7> kWeekdays = {
     "monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"};
-
-std::optional<double> midnight(int year, int month, int day) {
-  if (year > 9999 || month > 12 || day > 31) {
-    return std::nullopt;
-  }
-  const chrono::year_month_day date = chrono::year(year) / month / day;
-  if (!date.ok()) {
-    return std::nullopt;
-  }
-  return kDay * static_cast<double>(chrono::sys_days(date).time_since_epoch().count());
-}
 
 /// Reads lower-case text from left to right. A method that finds nothing takes nothing.
 class Scanner {
@@ -79,7 +67,7 @@ class Scanner {
   std::string_view rest_;
 };
 
-std::optional<double> scan_day(Scanner& scanner, bool day_first) {
+std::optional<int64_t> scan_day(Scanner& scanner, bool day_first) {
   scanner.name(kWeekdays);
   scanner.skip(", ");
   std::vector<Scanner::Number> numbers;
@@ -114,13 +102,18 @@ std::optional<double> scan_day(Scanner& scanner, bool day_first) {
   return midnight(year, numbers[day_first ? 1 : 0].value, numbers[day_first ? 0 : 1].value);
 }
 
-std::optional<double> scan_clock(Scanner& scanner) {
+/// In microseconds.
+std::optional<int64_t> scan_clock(Scanner& scanner) {
   auto [hour, hour_digits] = scanner.number(2);
   const Scanner::Number minute = scanner.take(":") ? scanner.number(2) : Scanner::Number{};
-  double second = scanner.take(":") ? scanner.number(2).value : 0;
+  const int second = scanner.take(":") ? scanner.number(2).value : 0;
+  int64_t nanoseconds = 0;
   if (scanner.take(".") || scanner.take(",")) {
     const Scanner::Number fraction = scanner.number(9);
-    second += fraction.value / std::pow(10.0, fraction.digits);
+    nanoseconds = fraction.value;
+    for (int digits = fraction.digits; digits < 9; ++digits) {
+      nanoseconds *= 10;
+    }
   }
   scanner.skip(" \u202F");
   if (const bool afternoon = scanner.take("pm"); afternoon || scanner.take("am")) {
@@ -129,10 +122,10 @@ std::optional<double> scan_clock(Scanner& scanner) {
   if (hour_digits == 0 || minute.digits != 2 || hour > 24 || minute.value > 59 || second >= 61) {
     return std::nullopt;
   }
-  return 3600 * hour + 60 * minute.value + second;
+  return (3600 * hour + 60 * minute.value + second) * kMicroseconds + nanoseconds / 1000;
 }
 
-double scan_utc_offset(Scanner& scanner) {
+int32_t scan_utc_offset(Scanner& scanner) {
   scanner.skip(" ");
   std::ignore = scanner.take("z") || scanner.take("utc") || scanner.take("gmt");
   const int sign = scanner.take("+") ? 1 : scanner.take("-") ? -1 : 0;
@@ -144,58 +137,68 @@ double scan_utc_offset(Scanner& scanner) {
   return sign * (3600 * hours + 60 * scanner.number(2).value);
 }
 
-std::optional<double> parse_written(std::string_view text, bool day_first, bool in_utc) {
+}  // namespace
+
+std::optional<int64_t> midnight(int year, int month, int day) {
+  if (year > 9999 || month > 12 || day > 31) {
+    return std::nullopt;
+  }
+  const chrono::year_month_day date = chrono::year(year) / month / day;
+  if (!date.ok()) {
+    return std::nullopt;
+  }
+  return kDay * chrono::sys_days(date).time_since_epoch().count();
+}
+
+std::optional<Moment> parse_date(std::string_view text, bool day_first) {
   if (text.size() > kMaxDateBytes) {
     return std::nullopt;
   }
   const std::string lower = lower_case(text);
   Scanner scanner(lower);
-  const std::optional<double> day = scan_day(scanner, day_first);
+  const std::optional<int64_t> day = scan_day(scanner, day_first);
   if (!day || scanner.done()) {
-    return day;
+    return day ? std::optional(Moment{*day * kMicroseconds}) : std::nullopt;
   }
   scanner.skip("t, ");
-  const std::optional<double> clock = scan_clock(scanner);
-  const double offset = scan_utc_offset(scanner);
+  const std::optional<int64_t> clock = scan_clock(scanner);
+  const int32_t offset = scan_utc_offset(scanner);
   if (!clock || !scanner.done()) {
     return std::nullopt;
   }
-  return *day + *clock - (in_utc ? offset : 0);
+  return Moment{(*day - offset) * kMicroseconds + *clock, offset};
 }
 
-}  // namespace
-
-std::optional<double> parse_date(std::string_view text, bool day_first) {
-  std::optional<double> number = parse_number(text, /*decimal_comma=*/false);
-  if (!number) {
-    return parse_written(text, day_first, /*in_utc=*/false);
+std::string write_date(Moment moment, bool with_clock) {
+  const int64_t in_utc = floor_divide(moment.microseconds, kMicroseconds);
+  const int64_t seconds = in_utc + moment.offset_seconds;
+  std::string text;
+  const auto print = [&](const char* format, auto... numbers) {
+    std::array<char, 40> part{};
+    std::snprintf(part.data(), part.size(), format, static_cast<int>(numbers)...);
+    text += part.data();
+  };
+  print("%04d-%02d-%02d", date_part(seconds, "year"), date_part(seconds, "month"),
+        date_part(seconds, "day"));
+  if (with_clock) {
+    const int64_t clock = seconds - floor_divide(seconds, kDay) * kDay;
+    print(" %02d:%02d:%02d", clock / 3600, clock / 60 % 60, clock % 60);
   }
-  if (text.size() == 8 && *number >= 1900'00'00 && *number < 2200'00'00) {
-    const auto digits = static_cast<int>(*number);
-    return midnight(digits / 10000, digits / 100 % 100, digits % 100);
+  if (const int64_t fraction = moment.microseconds - in_utc * kMicroseconds; fraction > 0) {
+    print(".%06d", fraction);
   }
-  if (std::abs(*number) < 1e5) {
-    constexpr double kSpreadsheetEpoch = 25569;
-    return *number < 1e4 ? std::nullopt
-                         : std::optional(std::round((*number - kSpreadsheetEpoch) * kDay));
+  if (const int32_t size = std::abs(moment.offset_seconds); size > 0) {
+    print(moment.offset_seconds < 0 ? "-%02d:%02d" : "+%02d:%02d", size / 3600, size / 60 % 60);
   }
-  while (std::abs(*number) > 1e11) {
-    *number /= 1000;
-  }
-  return number;
+  return text;
 }
 
-std::optional<double> parse_time(std::string_view text, bool day_first) {
-  const std::optional<double> number = parse_number(text, /*decimal_comma=*/false);
-  return number ? number : parse_written(text, day_first, /*in_utc=*/true);
-}
-
-int date_part(double seconds, std::string_view part) {
-  const double days = std::floor(seconds / kDay);
+int date_part(int64_t seconds, std::string_view part) {
+  const int64_t days = floor_divide(seconds, kDay);
   if (part == "hour") {
     return static_cast<int>((seconds - days * kDay) / 3600);
   }
-  const chrono::sys_days day{chrono::days(static_cast<int>(days))};
+  const chrono::sys_days day{chrono::days(days)};
   if (part == "weekday") {
     return static_cast<int>(chrono::weekday(day).iso_encoding());
   }

@@ -5,7 +5,7 @@
 #include <initializer_list>
 #include <string>
 
-#include "training/data/values/cell.h"
+#include "training/data/values/words.h"
 
 namespace sparseloom::training {
 namespace {

@@ -4,21 +4,10 @@
 #include <map>
 
 #include "training/data/files/table.h"
-#include "training/data/values/cell.h"
+#include "training/data/values/clock.h"
+#include "training/data/values/spelling.h"
 
 namespace sparseloom::training {
-
-/// What the config says about spelling. What it leaves open is worked out from each file.
-struct Spelling {
-  MissingValues missing;
-  std::optional<bool> decimal_comma;
-  std::optional<bool> day_first;
-  /// Further spellings of no value, by the name of their column.
-  std::map<std::string, std::vector<std::string>> missing_in;
-
-  /// Empties the cells that `missing_in` lists.
-  void clear_missing_in(Block& block) const;
-};
 
 enum class Quantity { kNumber, kDate, kTime };
 
@@ -46,27 +35,53 @@ struct Conventions {
 /// earlier file, and failing that it is an error.
 class QuantityReader {
  public:
-  explicit QuantityReader(Spelling spelling, Conventions earlier = {})
-      : spelling_(std::move(spelling)), earlier_(std::move(earlier)) {}
+  /// With the conventions and the clock of the training files, if those have been read.
+  explicit QuantityReader(Spelling spelling, std::optional<Conventions> trained = {},
+                          Clock clock = {})
+      : spelling_(std::move(spelling)),
+        is_trained_(trained.has_value()),
+        earlier_(std::move(trained).value_or(Conventions{})),
+        clock_(clock) {}
 
   /// NaN where a value is missing.
-  std::vector<double> read(const Block& block, size_t column, Quantity quantity);
+  std::vector<double> numbers(const Block& block, size_t column);
+  std::vector<std::optional<Moment>> dates(const Block& block, size_t column);
+  /// Values that put rows in order, and are equal for all spellings of a moment. NaN where missing.
+  std::vector<double> times(const Block& block, size_t column);
+
   /// Each column's in the first file that settled it.
   const Conventions& conventions() const { return earlier_; }
+  const Clock& clock() const { return clock_; }
 
  private:
-  bool settle_and_keep(const Block& block, size_t column, size_t row, Quantity quantity);
+  /// Text in the column's convention, which this settles when it first matters.
+  template <typename Parse>
+  auto parse_text(const Block& block, size_t column, size_t row, Quantity quantity,
+                  std::optional<bool>& convention, const Parse& parse);
+  std::optional<bool>& convention_of(const Block& block, size_t column, Quantity quantity);
+  bool settle(const Block& block, size_t column, size_t row, Quantity quantity) const;
+  std::vector<Stamp> stamps(const Block& block, size_t column, Quantity quantity);
 
   Spelling spelling_;
+  bool is_trained_;
   Conventions earlier_;
+  Clock clock_;
+  // Of the present file:
   std::string file_;
   std::map<std::pair<size_t, Quantity>, std::optional<bool>> conventions_;
+  ClockReader clock_reader_;
 };
+
+/// A number of any type, or text that is one.
+std::optional<double> number_in(const Cell& cell, bool decimal_comma);
 
 /// Whether the text reads only under the alternative convention, or only under the usual one.
 std::optional<bool> only_reading(Quantity quantity, std::string_view text);
 
-/// Whether the text is such a quantity under either convention.
+/// Whether the text is such a quantity under either convention. A number is no date here.
 bool could_be(Quantity quantity, std::string_view text);
+
+/// Empties the cells that `Spelling::missing_in` lists.
+void clear_missing_in(const Spelling& spelling, Block& block);
 
 }  // namespace sparseloom::training

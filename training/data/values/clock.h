@@ -1,0 +1,73 @@
+// Numbers that stand for dates, and the order of a column of times.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <variant>
+
+#include "training/data/values/cell.h"
+
+namespace sparseloom::training {
+
+/// Wide enough for every digit of a time in nanoseconds.
+using Ticks = long double;
+
+/// What a cell of dates or times holds: nothing, a date, or a number that may stand for one.
+using Stamp = std::variant<std::monostate, Moment, Ticks>;
+
+enum class Notation : int32_t {
+  kNone,
+  kDigits,  ///< 20240131, or 20240131235959
+  kDays,    ///< a spreadsheet's
+  kUnixSeconds,
+  kUnixMilliseconds,
+  kUnixMicroseconds,
+  kUnixNanoseconds
+};
+
+/// The notation in which the number is a likely date. There is at most one.
+Notation likely_notation(Ticks number);
+
+/// The Unix unit in which the number is a date before 2286; kNone below 100,000.
+Notation unix_notation(Ticks number);
+
+/// The notation that all the numbers among the stamps need, if some are no likely date on their
+/// own, as those of 1971 in milliseconds; else kNone.
+Notation shared_notation(std::span<const Stamp> stamps);
+
+std::optional<Moment> moment_of(Ticks number, Notation notation);
+
+/// The date of a number in a run of format 1, where each number alone decides.
+std::optional<Moment> moment_in_format_1(Ticks number);
+
+/// What the times of the training rows turned out to be. Later ones are read to match.
+struct Clock {
+  enum class Kind : int32_t { kUnknown, kDates, kCounts };
+
+  Kind kind = Kind::kUnknown;
+  Notation notation = Notation::kNone;  ///< of dates that are numbers
+  double largest = 0;                   ///< of the first counts
+
+  /// From the first rows: dates if they look like dates, and else numbers that only give an order.
+  static Clock like(std::span<const Stamp> stamps);
+};
+
+/// Puts the stamps of a file on a clock's scale, where a date is its seconds since 1970.
+class ClockReader {
+ public:
+  /// Starts on a block of rows.
+  void look_at(std::span<const Stamp> stamps, const Clock& clock);
+  /// Nothing for a stamp that cannot be compared with the others.
+  std::optional<double> read(const Stamp& stamp);
+
+ private:
+  std::optional<Moment> date_of(Ticks number);
+
+  Clock clock_;
+  bool all_are_likely_ = false;
+  // A count that grows from one likely range of dates to the next passes through unlikely ones.
+  bool has_unlikely_ = false;
+  bool has_other_notation_ = false;
+};
+
+}  // namespace sparseloom::training
