@@ -2,12 +2,9 @@
 // and a pass over that file applies it.
 #include "training/data/cache.h"
 
-#include <sys/stat.h>
-
-#include <set>
-
 #include "training/data/files/paths.h"
 #include "training/data/graph.h"
+#include "training/data/held_out_files.h"
 #include "training/data/learner.h"
 #include "training/data/splitter.h"
 
@@ -15,26 +12,6 @@ namespace sparseloom::training {
 namespace {
 
 namespace fs = std::filesystem;
-
-/// A row that is trained on cannot say how the model does on new ones.
-void refuse_shared_files(const DataSpec& spec) {
-  std::set<std::pair<dev_t, ino_t>> in_training;
-  for (size_t split = 0; split < spec.splits.size(); ++split) {
-    for (const fs::path& file : input_files(spec.splits[split].files)) {
-      struct stat status{};
-      if (::stat(file.c_str(), &status) != 0 || status.st_size == 0) {
-        continue;
-      }
-      if (split == 0) {
-        in_training.emplace(status.st_dev, status.st_ino);
-      } else if (in_training.contains({status.st_dev, status.st_ino})) {
-        throw UserError(
-            "data.", kSplitNames[split], ": ", file.string(), " is among the files of ",
-            "data.train too; move it, or name the training files with a list or a glob");
-      }
-    }
-  }
-}
 
 std::string digest_pretrained(const DataSpec& spec) {
   std::string digest;
@@ -258,7 +235,7 @@ Cache build_cache(DataSpec spec, const fs::path& folder, const Encoding* learned
     encoding->spec = std::move(spec);  // The files may have moved.
     add_learned_files(*encoding, writer);
   } else {
-    refuse_shared_files(spec);
+    check_held_out_files(spec);
     find_list_columns(encoding->spec);
     encoding->pretrained = digest_pretrained(spec);
     add_training_files(*encoding, writer, folder);

@@ -107,6 +107,9 @@ class ChosenRows {
       chosen_ += is_chosen ? 1 : 0;
       split = is_chosen ? Split::kTest : kNoSplit;
     }
+    if (rows && takes_all && options_.is_training_data) {
+      note(path_ + " is the training data and has no test rows, so all its rows are scored");
+    }
     if (!rows && chosen_ == 0 && !takes_all) {
       throw UserError(path_, ": has no labelled ", kSplitNames[static_cast<size_t>(wanted)],
                       " rows; --split chooses others");
@@ -240,7 +243,7 @@ struct Dataset::State {
   State(Cache rows, const Node& config)
       : cache(std::move(rows)),
         encoder(cache.encoding),
-        hider(encoder.schema(), unseen_rates(config, cache.encoding->spec, cache.rows[0])) {}
+        hider(encoder.schema(), read_unseen_rates(config, cache.encoding->spec, cache.rows[0])) {}
 
   Cache cache;
   Encoder encoder;
@@ -263,6 +266,8 @@ Dataset::Dataset(const Node& config, Task task, const std::optional<CacheOptions
 }
 
 const Encoder& Dataset::encoder() const { return state_->encoder; }
+
+const std::vector<double>& Dataset::unseen_rates() const { return state_->hider.rates(); }
 
 int64_t Dataset::rows(Split split) const { return state_->cache.rows[static_cast<size_t>(split)]; }
 

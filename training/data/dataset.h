@@ -84,6 +84,8 @@ class Dataset {
   const Schema& schema() const { return encoder().schema(); }
   /// 0 for a split that the config does not ask for; never 0 for kTrain.
   int64_t rows(Split split) const;
+  /// For each feature, the share of its ids that training hides.
+  const std::vector<double>& unseen_rates() const;
 
   /// ceil(rows / batch_size) batches, of which the last may be short. Not for a graph.
   std::unique_ptr<BatchStream> stream(Split split, const StreamOptions& options) const;

@@ -91,7 +91,8 @@ Clock put_on_clock(std::vector<FeatureEncoding>& features) {
     }
     const Notation notation = likely_notation(events[0].time);
     const auto fits = [&](const auto& event) { return likely_notation(event.time) == notation; };
-    if (notation == Notation::kNone || !std::ranges::all_of(events, fits)) {
+    if (notation == Notation::kNone || notation == Notation::kDays ||
+        !std::ranges::all_of(events, fits)) {
       return {Clock::Kind::kCounts};
     }
     clock = {Clock::Kind::kDates, notation};

@@ -68,7 +68,8 @@ std::vector<ColumnRequest> edge_columns(const fs::path& file, const DataSpec& sp
 
 void read_edge_table(const fs::path& file, const DataSpec& spec, const std::string& encoding,
                      const Vocabulary& nodes, Edges& edges) {
-  FileOptions options{.encoding = encoding, .quoted = spec.files.quoted};
+  FileOptions options{
+      .encoding = encoding, .quoted = spec.files.quoted, .escaped = spec.files.escaped};
   const auto requests = edge_columns(file, spec, nodes, options);
   TableReader reader({file.string()}, options, requests);
   QuantityReader quantities(spec.spelling);

@@ -98,7 +98,9 @@ std::optional<Split> parse_split(std::string_view cell) {
   static const std::map<std::string, Split> kNames = {
       {"train", Split::kTrain}, {"training", Split::kTrain}, {"valid", Split::kValid},
       {"val", Split::kValid},   {"dev", Split::kValid},      {"validation", Split::kValid},
-      {"test", Split::kTest},   {"testing", Split::kTest},   {"none", kNoSplit}};
+      {"test", Split::kTest},   {"testing", Split::kTest},   {"validate", Split::kValid},
+      {"eval", Split::kValid},  {"holdout", Split::kTest},   {"unassigned", kNoSplit},
+      {"none", kNoSplit}};
   const auto found = kNames.find(lower_case(cell));
   return found == kNames.end() ? std::nullopt : std::optional(found->second);
 }

@@ -25,6 +25,8 @@ void for_each_element(const Cell& cell, const FeatureSpec& feature, const Missin
     return;
   } else if (!cell.is_text()) {
     visit(cell);
+  } else if (feature.finds_brackets && is_bracketed(cell.text())) {
+    for_each_bracketed(cell.text(), separator_in_brackets(cell.text()), visit_filled);
   } else if (feature.brackets && is_bracketed(cell.text())) {
     for_each_bracketed(cell.text(), feature.separator, visit_filled);
   } else {

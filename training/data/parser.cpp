@@ -176,7 +176,7 @@ void RowParser::skip(Block& block, const char* which,
 
 void RowParser::skip_rows(Block& block) {
   if (!spec_.weight_column.empty() && !spec_.spelling.is_format_1) {
-    const std::vector<float> weights = parse_weights(block);
+    const std::vector<double> weights = quantities_.numbers(block, position(spec_.weight_column));
     skip(block, "of weight 0", [&](size_t row) { return weights[row] == 0; });
   }
   if (spec_.skip_unsplit) {

@@ -103,6 +103,7 @@ FeatureSpec parse_feature(const Node& node, const Node::Names& tables) {
   feature.info.pooled = node["pooled"].boolean_or(true);
   feature.separator = filled_text_or(node["separator"], feature.separator);
   feature.brackets = node["brackets"].boolean_or(false);
+  feature.finds_brackets = !node["separator"] && !node["brackets"];
   feature.weight_separator = filled_text_or(node["weight_separator"]);
   feature.weights_column = filled_text_or(node["weights"]);
   feature.buckets = node["buckets"].integer_or(32, 2, kMaxBuckets);
@@ -242,6 +243,7 @@ void check_together(const DataSpec& spec, const Node& config) {
 FileOptions parse_file_options(const Node& data) {
   FileOptions options{filled_text_or(data["separator"]), filled_text_or(data["encoding"]),
                       data["columns"].texts()};
+  options.escaped = data["escaped"].boolean_or(false);
   if (data["quoted"]) {
     options.quoted = data["quoted"].boolean();
   }
@@ -279,10 +281,11 @@ Spelling parse_spelling(const Node& data, bool is_format_1) {
 
 DataSpec::DataSpec(const Node& config, Task task, bool is_format_1) {
   const Node data = config["data"].required().allow_keys(
-      {"train",      "valid",   "test",       "label",     "split",        "split_by_time",
-       "seed",       "time",    "weight",     "threshold", "positive",     "skip_unlabeled",
-       "graph",      "columns", "separator",  "encoding",  "quoted",       "decimal",
-       "date_order", "missing", "missing_in", "cache",     "skip_unsplit", "time_is_date"});
+      {"train",         "valid",          "test",         "label",        "split",
+       "split_by_time", "seed",           "time",         "weight",       "threshold",
+       "positive",      "skip_unlabeled", "graph",        "columns",      "separator",
+       "encoding",      "quoted",         "decimal",      "date_order",   "missing",
+       "missing_in",    "cache",          "skip_unsplit", "time_is_date", "escaped"});
   splits = {SplitSpec{some_texts(data["train"])}, parse_split(data["valid"]),
             parse_split(data["test"])};
   split_column = filled_text_or(data["split"]);
@@ -307,6 +310,7 @@ DataSpec::DataSpec(const Node& config, Task task, bool is_format_1) {
   for (const Node& feature : config["features"].members()) {
     features.push_back(parse_feature(feature, table_names));
     features.back().has_local_clock |= is_format_1;
+    features.back().finds_brackets &= !is_format_1;
   }
   check_together(*this, config);
   settings = settings_text(config);

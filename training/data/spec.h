@@ -22,6 +22,7 @@ struct FeatureSpec {
 
   std::string separator = "|";  // bags
   bool brackets = false;
+  bool finds_brackets = false;  ///< as when a list column is saved as CSV
   std::string weight_separator;
   std::string weights_column;
 

@@ -8,7 +8,7 @@ namespace sparseloom::training {
 namespace {
 
 /// In an epoch. Fewer leave the row to chance, and more cost the known ids for nothing.
-constexpr double kHiddenRows = 1000;
+constexpr double kHiddenRows = 500;
 
 }  // namespace
 
@@ -42,7 +42,8 @@ void IdHider::hide(Batch& batch, std::span<const int32_t> places, uint64_t seed)
   }
 }
 
-std::vector<double> unseen_rates(const Node& config, const DataSpec& spec, int64_t training_rows) {
+std::vector<double> read_unseen_rates(const Node& config, const DataSpec& spec,
+                                      int64_t training_rows) {
   const double usual =
       spec.spelling.is_format_1 ? 0 : std::clamp(kHiddenRows / training_rows, 0.005, 0.1);
   const Node loss = config["loss"];

@@ -16,6 +16,7 @@ class IdHider {
   /// `rates` has one for each feature.
   IdHider(const Schema& schema, std::vector<double> rates);
 
+  const std::vector<double>& rates() const { return rates_; }
   bool hides_any() const { return std::ranges::count(rates_, 0.0) < std::ssize(rates_); }
   /// `places` gives each row's in the whole batch. The ids are changed in place.
   void hide(Batch& batch, std::span<const int32_t> places, uint64_t seed) const;
@@ -26,6 +27,7 @@ class IdHider {
 };
 
 /// For each feature, its table's `unseen_rate`; by default, enough to learn from in so many rows.
-std::vector<double> unseen_rates(const Node& config, const DataSpec& spec, int64_t training_rows);
+std::vector<double> read_unseen_rates(const Node& config, const DataSpec& spec,
+                                      int64_t training_rows);
 
 }  // namespace sparseloom::training

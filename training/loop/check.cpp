@@ -32,6 +32,7 @@ std::string check_config(const Node& config) {
 std::string check_model(const Node& config, const Dataset& dataset, const Ranks& ranks) {
   const Settings settings(config);
   const Schema& schema = dataset.schema();
+  const bool is_on_cpu = configured_device(config, ranks.local_rank()).is_cpu();
   Model model(config, schema, {.purpose = Purpose::kChecking});
   const optim::Optimizer optimizer = read_optimizer(config["optimizer"]);
   monitored_metric(config, *make_objective(config, schema, model));
@@ -57,7 +58,8 @@ std::string check_model(const Node& config, const Dataset& dataset, const Ranks&
     table_parameters += count;
     table_bytes += table.bytes;
     const int64_t sharers = table.config->placement == Placement::Replicated ? 1 : ranks.size();
-    if (!table.config->allocator && !table.config->dynamic) {
+    if (!table.config->allocator && !table.config->dynamic &&
+        (is_on_cpu || table.config->on_host)) {
       on_this_host += table.bytes * ranks.local_size() / sharers;
       check_fits(
           config["tables"][table.config->name], "the tables", on_this_host,
@@ -77,9 +79,9 @@ std::string check_model(const Node& config, const Dataset& dataset, const Ranks&
   const double share = schema.has_graph ? rows : 1.0 * rows / ranks.size();
   const double pair_bytes = task_of(config) == Task::kUnlabeled ? 3 * sizeof(float) : 0;
   const double batch_bytes = share * (2 * model.activation_bytes() + share * pair_bytes);
-  on_this_host += dense_bytes * ranks.local_size();
-  check_fits(config["model"], "the tables and layers", on_this_host, "make the layers smaller");
-  if (configured_device(config, ranks.local_rank()).is_cpu()) {
+  if (is_on_cpu) {
+    on_this_host += dense_bytes * ranks.local_size();
+    check_fits(config["model"], "the tables and layers", on_this_host, "make the layers smaller");
     check_fits(schema.has_graph ? config["model"] : config["train"]["batch_size"], "a step",
                on_this_host + batch_bytes * ranks.local_size(),
                "make the batch or the layers smaller");

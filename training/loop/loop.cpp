@@ -48,6 +48,7 @@ Loop::Loop(const Node& config, const Encoder& encoder, const Splits& splits, Run
   if (position_.step == 0) {
     load_pretrained(config, encoder, model_);
   }
+  unseen_rows_.emplace(model_, *objective_, encoder.schema(), splits);
   if (const Embedding& tables = model_.inputs().embedding(); tables && ranks_.size() > 1) {
     progress_.print(tables->plan());
   }
@@ -189,19 +190,20 @@ void Loop::close_epoch(double seconds, int64_t rows) {
                      .rows_per_second = rows / seconds,
                      .learning_rate = learning_rate_ * factor,
                      .loss = mean_loss()};
-  std::optional<double> score;
-  if (splits_.rows(Split::kValid) > 0) {
-    record.valid = objective_->evaluate(model_, splits_.stream(Split::kValid));
-    score = record.valid->metric(monitored_);
-  }
-
-  // With nothing to judge by, the latest epoch is the best.
-  const double cost = !score ? INFINITY : lower_is_better(monitored_) ? *score : -*score;
-  if (!score || cost < position_.best_cost) {
-    save_weights(folder_, model_, record.epoch, position_.step);
-    position_.best_epoch = record.epoch;
-    position_.best_cost = cost;
-  }
+  unseen_rows_->while_settled([&] {
+    std::optional<double> score;
+    if (splits_.rows(Split::kValid) > 0) {
+      record.valid = objective_->evaluate(model_, splits_.stream(Split::kValid));
+      score = record.valid->metric(monitored_);
+    }
+    // With nothing to judge by, the latest epoch is the best.
+    const double cost = !score ? INFINITY : lower_is_better(monitored_) ? *score : -*score;
+    if (!score || cost < position_.best_cost) {
+      save_weights(folder_, model_, record.epoch, position_.step);
+      position_.best_epoch = record.epoch;
+      position_.best_cost = cost;
+    }
+  });
   if (history_) {
     history_->add(record);
   }

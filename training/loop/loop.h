@@ -4,6 +4,7 @@
 #include "training/loop/objective.h"
 #include "training/loop/randomness.h"
 #include "training/loop/settings.h"
+#include "training/loop/unseen_rows.h"
 #include "training/report/history.h"
 #include "training/report/progress.h"
 
@@ -48,6 +49,7 @@ class Loop {
   double learning_rate_;
   int64_t batches_per_epoch_;
 
+  std::optional<UnseenRows> unseen_rows_;  // once the tables are loaded
   Position position_;
   at::Tensor loss_sum_;
   std::optional<History> history_;  // on the leader

@@ -32,11 +32,13 @@ class SquaredError : public Objective {
   SquaredError(const Schema& schema, const Ranks& ranks)
       : Objective(ranks),
         mean_(schema.label_mean),
-        unit_(schema.label_stddev > 0 ? schema.label_stddev : 1) {}
+        unit_(schema.label_stddev > 0 ? schema.label_stddev : 1),
+        // Around a mean that is far larger than the spread, float32 has too few digits left.
+        dtype_(std::abs(mean_) > 100 * unit_ && !schema.is_format_1 ? at::kDouble : at::kFloat) {}
 
   at::Tensor loss(const Output& output, const Examples& examples) const override {
     const at::Tensor targets =
-        ((examples.scored(examples.batch.labels) - mean_) / unit_).to(at::kFloat);
+        ((examples.scored(examples.batch.labels).to(dtype_) - mean_) / unit_).to(at::kFloat);
     return weighted_mean(
         at::mse_loss(examples.scored(output.value).flatten(), targets, at::Reduction::None),
         examples.scored(examples.batch.weights), examples);
@@ -49,7 +51,7 @@ class SquaredError : public Objective {
     double absolute = 0;
     const double rows =
         for_each_scored(model, stream, [&](const at::Tensor& outputs, const at::Tensor& labels) {
-          const at::Tensor errors = in_label_units(outputs) - labels;
+          const at::Tensor errors = in_label_units(outputs).to(at::kDouble) - labels.to(dtype_);
           squared += total_of(errors.square());
           absolute += total_of(errors.abs());
         });
@@ -58,19 +60,18 @@ class SquaredError : public Objective {
   }
 
   Cells predictions(const Output& output) const override {
-    // Around a mean that is far larger than the spread, float32 has too few digits left.
     const at::Tensor values = in_label_units(output.value);
-    return std::abs(mean_) > 100 * unit_ ? Cells(to_vector<double>(values))
-                                         : to_vector<float>(values);
+    return dtype_ == at::kDouble ? Cells(to_vector<double>(values)) : to_vector<float>(values);
   }
 
  private:
   at::Tensor in_label_units(const at::Tensor& outputs) const {
-    return outputs.flatten().to(at::kDouble) * unit_ + mean_;
+    return outputs.flatten().to(dtype_) * unit_ + mean_;
   }
 
   double mean_;
   double unit_;
+  at::ScalarType dtype_;
 };
 
 /// The model's output is added to the log-odds of the training rows.

@@ -25,6 +25,8 @@ class Objective {
 
   /// Averaged over the ranks, this is the mean over the scored examples, by their weights.
   virtual at::Tensor loss(const Output& output, const Examples& examples) const = 0;
+  /// Whether an example's loss is free of the others in its batch.
+  virtual bool scores_rows_alone() const { return true; }
   /// Recomputes whatever follows from the model and the training rows together.
   virtual void refresh(Model& /*model*/, const Splits& /*splits*/) {}
 

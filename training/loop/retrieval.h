@@ -18,6 +18,7 @@ class Retrieval : public Objective {
   Retrieval(const Node& config, const Schema& schema, Model& model);
 
   at::Tensor loss(const Output& output, const Examples& examples) const override;
+  bool scores_rows_alone() const override { return false; }
   /// Counts the items, and gives each the vector of its first training row.
   void refresh(Model& model, const Splits& splits) override;
   std::vector<std::string> metric_names() const override;

@@ -157,8 +157,9 @@ ExampleStream Splits::stream(Split split) const {
   return stream(split, {.batch_size = StreamOptions{}.batch_size * ranks_.size()});
 }
 
-ExampleStream Splits::undivided_stream(Split split) const {
-  return stream_to(device_, dataset_.stream(split, {.pin_memory = device_.is_cuda()}));
+ExampleStream Splits::undivided_stream(Split split, StreamOptions options) const {
+  options.pin_memory = device_.is_cuda();
+  return stream_to(device_, dataset_.stream(split, options));
 }
 
 }  // namespace sparseloom::training

@@ -48,12 +48,13 @@ class Splits {
   Splits(const Dataset& dataset, at::Device device, Ranks ranks);
 
   int64_t rows(Split split) const { return dataset_.rows(split); }
+  const std::vector<double>& unseen_rates() const { return dataset_.unseen_rates(); }
   int64_t batches_per_epoch(int64_t batch_size) const;
   ExampleStream stream(Split split, StreamOptions options) const;
   /// In order, in batches of a good size for evaluation.
   ExampleStream stream(Split split) const;
   /// The same, but with every row on every rank. Not for a graph.
-  ExampleStream undivided_stream(Split split) const;
+  ExampleStream undivided_stream(Split split, StreamOptions options = {}) const;
 
  private:
   Dataset dataset_;

@@ -184,10 +184,14 @@ void Model::add_layer(const Node& config, const Schema& schema, Values& placehol
 Output Model::forward(const Prepared& prepared, bool training) {
   parameters_.refresh();
   Values values = inputs_.forward(prepared);
+  const at::Tensor penalty = training ? inputs_.penalty(values, prepared.examples) : at::Tensor();
+  Output output = run_layers(std::move(values), training);
+  output.penalty = penalty;
+  return output;
+}
+
+Output Model::run_layers(Values values, bool training) const {
   Output output;
-  if (training) {
-    output.penalty = inputs_.penalty(values, prepared.examples);
-  }
   const Autocast autocast(device_type_, uses_bfloat16_);
   for (const Layer& layer : layers_) {
     output.last_inputs = pick(values, layer.inputs);
@@ -200,6 +204,21 @@ Output Model::forward(const Prepared& prepared, bool training) {
 Output Model::infer(const Examples& examples) {
   const at::NoGradGuard no_grad;
   return forward(inputs_.prepare(examples, /*training=*/false), /*training=*/false);
+}
+
+std::pair<Output, std::vector<at::Tensor>> Model::trace(const Examples& examples,
+                                                        std::span<const size_t> features) {
+  Values values;
+  {
+    const at::NoGradGuard no_grad;
+    parameters_.refresh();
+    values = inputs_.forward(inputs_.prepare(examples, /*training=*/false));
+  }
+  std::vector<at::Tensor> vectors;
+  for (const size_t feature : features) {
+    values[feature].dense = vectors.emplace_back(values[feature].dense.detach().requires_grad_());
+  }
+  return {run_layers(std::move(values), /*training=*/false), std::move(vectors)};
 }
 
 void Model::backward(const at::Tensor& loss) {

@@ -31,6 +31,9 @@ class Model {
   Output forward(const Prepared& prepared, bool training);
   /// A forward pass that records nothing.
   Output infer(const Examples& examples);
+  /// The same, but autograd follows the output back to the vectors of these features.
+  std::pair<Output, std::vector<at::Tensor>> trace(const Examples& examples,
+                                                   std::span<const size_t> features);
   /// Starts to collect the gradients of the mean of the ranks' losses; `step` waits for the
   /// layers'.
   void backward(const at::Tensor& loss);
@@ -69,6 +72,7 @@ class Model {
     Forward forward;
   };
 
+  Output run_layers(Values values, bool training) const;
   void add_layer(const Node& config, const Schema& schema, Values& placeholders);
   void load(std::span<const NamedTensors> parts, bool assign);
 

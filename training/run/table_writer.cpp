@@ -73,8 +73,10 @@ std::filesystem::path writable(const std::string& name) {
   if (path.has_parent_path() && !std::filesystem::is_directory(path.parent_path())) {
     throw UserError("--output: there is no folder ", path.parent_path().string());
   }
-  if (name.ends_with(".gz") || name.ends_with(".zst") || name.ends_with(".jsonl") ||
-      name.ends_with(".json")) {
+  constexpr std::array kOtherFormats = {".gz",    ".zst",    ".bz2",  ".xz",  ".zip", ".json",
+                                        ".jsonl", ".ndjson", ".xlsx", ".xls", ".ods", ".feather",
+                                        ".arrow", ".orc",    ".pq",   ".npy", ".pkl"};
+  if (std::ranges::count(kOtherFormats, lower_case(path.extension().string())) > 0) {
     throw UserError("--output: ", name, " would be plain CSV; end it with .csv, .tsv or .parquet");
   }
   return path;

@@ -217,7 +217,7 @@ def test_set_says_how_to_read_and_stays_in_the_config(work):
 def test_lists_that_pandas_wrote_are_bags(work, container, bags):
     bags = bags * 5
     frame = pd.DataFrame({"x": [container(bag) for bag in bags], "y": [0, 1] * 10})
-    feature = work.init(frame)["features"]["x"]
+    feature = work.init(frame, "--keep=x")["features"]["x"]
     assert work.values(feature) == bags
 
 

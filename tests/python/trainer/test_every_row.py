@@ -30,8 +30,15 @@ def test_stray_quotes_swallow_no_rows(work, between, last_line):
     assert len(work.values(ID, quoted=True)) <= 1000 - (last_line - 102)
 
 
+def test_stray_quotes_are_found_beside_a_column_of_mixed_codes(work):
+    lines = ["x,code,y", *(f"item,A{i},{i % 2}" for i in range(50))]
+    lines[10], lines[30] = '"Best of,A1,1', 'screen 27",300,0'
+    work.write("data.csv", "\n".join(lines))
+    assert "line 11: a quote here takes in" in work.refusal(X)
+
+
 def test_an_address_may_have_lines_and_commas(work):
-    addresses = ["1 Main St, Apt B\nParis", "two\nlines\nand, a third"]
+    addresses = ["1 Main St, Apt B\nParis", "Hi John,\nsee you"]
     pd.DataFrame({"x": addresses, "y": [0, 1]}).to_csv("data.csv", index=False)
     assert work.values(ID) == addresses
 
@@ -79,6 +86,41 @@ def test_a_row_of_totals_is_refused_in_parquet(work):
 def test_a_company_may_be_called_total(work):
     sales(summarise=np.max).to_csv("data.csv", index=False)
     assert len(work.preview(NUMBER, **REGRESSION)) == 51
+
+
+def test_totals_are_found_on_top_and_among_mixed_signs(work):
+    work.write("data.csv", sales()[::-1].to_csv(index=False))
+    assert "line 2: is a row of totals" in work.refusal(NUMBER | {"name": ID}, **REGRESSION)
+    work.write("data.csv", "name,x,y\n" + "a,,99\nb,,-90\n" * 6 + "Total,,54\n")
+    assert "line 14: is a row of totals" in work.refusal(NUMBER, **REGRESSION)
+
+
+@pytest.mark.parametrize("word", ["Average", "Total", "All", "Mean Girls"])
+def test_a_word_that_examples_have_makes_no_totals(work, word):
+    rows = [f"{i},{word if i % 3 == 0 else 'Good'},{3 + i % 2 / 2}\n" for i in range(1, 31)]
+    work.write("data.csv", "x,quality,y\n" + "".join(rows))
+    assert len(work.preview(NUMBER, **REGRESSION)) == 30
+
+
+def test_a_tag_that_is_a_columns_name_makes_no_header(work):
+    work.write("data.csv", "x,y,tags\n" + "a,1,p|y|q|r\nb,0,p|q|r|s\n" * 20)
+    assert len(work.values(ID, label="y")) == 40
+    assert "x" in work.run("init", "data.csv", "--label=y", "--keep=*")
+    assert "skipped" not in work.stderr
+
+
+@pytest.mark.parametrize("cell", ["a", '"a"'])
+def test_a_second_header_in_another_order_is_refused(work, cell):
+    work.write("data.csv", f"x,y,z\n{cell},0,b\nz,y,x\nb,1,a\n")
+    assert "line 3: is a header with the columns in another order" in work.refusal(X)
+
+
+def test_the_files_of_spark_and_r(work):
+    work.write("data.csv", 'x,y\n"a \\"b\\", c",1\nd,0\n')
+    assert "data.escaped" in work.refusal(X)
+    assert work.values(ID, escaped=True) == ['a "b", c', "d"]
+    work.write("data.csv", '"x" "y"\n"1" "a b" 1\n"2" "c" 0\n')
+    assert work.values(ID) == ["a b", "c"]
 
 
 def test_skipped_rows_are_counted(work):

@@ -30,13 +30,21 @@ def shop(size=600):
 
 
 @pytest.mark.parametrize("split", ["valid", "test"])
-@pytest.mark.parametrize("name", ["parts/held.csv", "link.csv"])
+@pytest.mark.parametrize("name", ["parts/held.csv", "link.csv", "copy.csv"])
 def test_no_file_is_both_trained_on_and_held_out(work, split, name):
     work.write("parts/train.csv", coin_tosses()[:400].to_csv(index=False))
+    work.write("copy.csv", coin_tosses()[400:].to_csv(index=False))
     os.symlink(work.write("parts/held.csv", coin_tosses()[400:].to_csv(index=False)), "link.csv")
     assert f"{name} is among the files of data.train" in work.refusal(
         ID, train="parts", **{split: name}
     )
+
+
+@pytest.mark.parametrize("name", ["{}.csv", "{}/0.csv"])
+def test_a_folder_with_a_test_file_is_not_all_for_training(work, name):
+    for split in ["train", "test"]:
+        work.write("parts/" + name.format(split), "x,y\na,0\nb,1\n")
+    assert "would train on" in work.refusal(ID, train="parts")
 
 
 def test_a_held_out_file_may_not_mark_rows_for_training(work):
@@ -86,6 +94,8 @@ def test_init_finds_a_split_column_with_gaps(work):
 
 LEAKS = {
     "words": lambda y: np.where(y, "yes", "no"),
+    "placeholder": lambda y: np.where(y, [f"ticket-{i}" for i in range(len(y))], "none"),
+    "tag": lambda y: [f"a{i % 17}|b{i % 23}" + "|refund" * each for i, each in enumerate(y)],
     "amount": lambda y: y * np.linspace(1, 9, len(y)),
     "presence": lambda y: np.where(
         y, pd.date_range("2024", periods=len(y), freq="h").astype(str), ""
@@ -134,6 +144,20 @@ def test_init_validates_on_the_latest_rows(work, spell):
     assert sorted(held_out) == list(range(540, 600))
 
 
+def test_an_index_of_dates_is_the_time_but_no_feature(work):
+    shop().set_axis(pd.date_range("2024", periods=600, freq="h")).to_csv("data.csv")
+    config = json.loads(work.run("init", "data.csv", "--label=y"))
+    assert config["data"]["time"] == "Unnamed: 0"
+    assert config["data"]["time"] not in config["features"]
+
+
+def test_init_asks_about_a_split_that_it_cannot_use(work):
+    assert "may mark rows" in work.init(shop().assign(is_test=[0, 0, 1] * 200), status=2)
+    assert '"later" is not train' in work.init(
+        shop().assign(split=["train", "later"] * 300), status=2
+    )
+
+
 @pytest.mark.slow
 def test_a_model_from_init_beats_a_constant_on_later_ratings(work):
     frame = pd.concat(pd.read_csv(real_data(f"movielens/{name}.csv")) for name in ["train", "test"])
@@ -158,6 +182,9 @@ SPELLINGS = {
 }
 DAY_SPELLINGS = SPELLINGS | {
     "digits": lambda t: t.strftime("%Y%m%d"),
+    "hours": lambda t: t.strftime("%Y%m%d%H"),
+    "minutes": lambda t: t.strftime("%Y%m%d%H%M"),
+    "apache": lambda t: t.strftime("%d/%b/%Y:%H:%M:%S +0000"),
     "spreadsheet": lambda t: (t - pd.Timestamp("1899-12-30")).days,
 }
 
@@ -172,7 +199,13 @@ def visits(times):
 
 @pytest.mark.parametrize(
     ("trained_on", "step"),
-    [*((s, "3599123ms") for s in SPELLINGS), ("digits", "D"), ("spreadsheet", "D")],
+    [
+        *((s, "3599123ms") for s in SPELLINGS),
+        ("digits", "D"),
+        ("hours", "D"),
+        ("minutes", "D"),
+        ("spreadsheet", "D"),
+    ],
 )
 def test_a_history_is_the_same_in_every_spelling_of_time(work, trained_on, step):
     times = pd.date_range("2024-01-01", periods=80, freq=step, unit="ns")
@@ -188,7 +221,8 @@ def test_a_history_is_the_same_in_every_spelling_of_time(work, trained_on, step)
 
 
 @pytest.mark.parametrize(
-    "times", [np.arange(80) * 2000, np.arange(80) * 10**9, 30_000 + np.arange(80)]
+    "times",
+    [np.arange(80) * 2000, np.arange(80) * 10**9, 30_000 + np.arange(80), 86_400 + np.arange(80)],
 )
 def test_counts_keep_their_order_whatever_dates_they_resemble(work, times):
     def histories(values):

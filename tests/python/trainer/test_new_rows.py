@@ -17,16 +17,16 @@ ID = {"table": "t"}
 @pytest.mark.parametrize("from_init", [False, True])
 def test_a_new_user_gets_the_usual_rate(work, seed, from_init):
     random = np.random.default_rng(seed)
-    users = random.integers(200, size=8000)
+    users = random.integers(200, size=3000)
     rates = np.where(users % 4 == 0, 0.9, 0.06)
-    frame = pd.DataFrame({"x": [f"u{u}" for u in users], "y": random.random(8000) < rates})
+    frame = pd.DataFrame({"x": [f"u{u}" for u in users], "y": random.random(3000) < rates})
     config = work.init(frame)
     if not from_init:
         config = json.loads(work.configure({"x": ID}, valid=0.1).read_text())
         config.update(optimizer={"type": "adam", "learning_rate": 0.01}, train={"epochs": 20})
     work.train(config, f"--set=train.seed={seed}")
     new, keen = sl.load("run").predict({"x": ["new", "u0"]})
-    assert abs(new - frame.y.mean()) < 0.08
+    assert abs(new - frame.y.mean()) < 0.05
     assert keen > 0.7
 
 

@@ -77,6 +77,9 @@ COLUMNS = {
             *(typed(pa.list_(kind)) for kind in [pa.int8(), pa.float64()]),
             typed(pa.large_list(pa.string()), lambda bag: [f"{tag}.0" for tag in bag]),
             written(lambda bag: "|".join(map(str, bag))),
+            *map(
+                written, [str, lambda bag: str(np.array(bag)), lambda bag: f"{{{str(bag)[1:-1]}}}"]
+            ),
         ],
     ),
     "t": (
@@ -266,6 +269,31 @@ def test_milliseconds_around_1970_are_not_taken_for_seconds(work):
     born = pd.to_datetime(["1950-05-01", "1969-12-01", "1970-01-01", "1970-02-01", "1972-03-01"])
     write_column(work, "data.csv", "x", born.as_unit("ms").astype("int64"))
     assert years(work) == [f"year={day.year}" for day in born]
+
+
+def test_a_far_date_does_not_change_the_unit_of_the_others(work):
+    write_column(work, "data.csv", "x", [1_700_000_000] * 3 + [32_503_680_000, 253_402_214_400])
+    assert years(work) == ["year=2023"] * 3 + ["year=3000", "year=9999"]
+
+
+def test_a_decimal_is_the_id_that_its_csv_has(work):
+    pq.write_table(pa.table({"x": [Decimal("1.50"), Decimal("2.00")], "y": [0, 1]}), "data.csv")
+    assert work.values(ID) == ["1.50", "2"]
+
+
+def test_init_reads_the_nulls_of_r_and_mysql(work):
+    frame = pd.DataFrame({"shop_id": ["1", "2", "NA", "3"] * 15, "y": ["cat", "dog", "\\N"] * 20})
+    assert work.init(frame)["data"]["missing_in"] == {"shop_id": ["NA"], "y": ["\\N"]}
+
+
+def test_a_row_that_is_skipped_needs_no_weight(work):
+    work.write("data.csv", "x,y,w\na,0,1\nb,,\nc,1,2\n")
+    assert work.values(ID, weight="w", skip_unlabeled=True) == ["a", "c"]
+
+
+def test_a_file_that_is_marked_as_utf8_is_not_read_in_another_encoding(work):
+    work.write("data.csv", "n,x,y\n1,é,0\n2,b,1\n".encode("utf-8-sig"))
+    assert "is marked as UTF-8" in work.refusal({"x": ID}, encoding="WINDOWS-1252")
 
 
 @pytest.mark.parametrize(("clock", "hours"), [(None, [4, 3]), ("local", [23, 23])])

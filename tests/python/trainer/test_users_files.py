@@ -47,6 +47,12 @@ def test_overwriting_a_run_spares_its_data(project):
     assert "which is in data.train" in project.train("--overwrite", status=2)
 
 
+def test_a_spreadsheet_is_not_replaced_by_a_csv(project):
+    project.train()
+    project.run("predict", "run", "--data=test.csv", "--output=book.XLSX", status=2)
+    assert "would be plain CSV" in project.stderr
+
+
 def test_export_spares_the_runs_pretrained_file(project):
     project.train(out="first")
     export = "--table=items", "--output=items.csv"

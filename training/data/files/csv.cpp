@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "training/data/files/arrow_status.h"
 #include "training/data/files/csv_layout.h"
@@ -126,7 +127,8 @@ class CsvReader final : public FileReader {
   std::optional<Block> split_if_plain(const std::vector<Wanted>& columns) {
     // Ids are numbered block by block, so a block ends where Arrow would end it.
     const std::string_view lines = first_lines(text_.pending(), arrow::csv::kMaxParserNumRows);
-    if (lines.empty() || (options_.quoting && lines.find(options_.quote_char) != lines.npos)) {
+    if (lines.empty() || (options_.quoting && lines.find(options_.quote_char) != lines.npos) ||
+        (options_.escaping && lines.find(options_.escape_char) != lines.npos)) {
       return std::nullopt;
     }
     std::optional<Block> block = split_plain_rows(lines, text_.line(), layout_, columns);
@@ -182,8 +184,12 @@ class CsvReader final : public FileReader {
       line += count_lines({counted, row.text.data()});
       counted = row.text.data();
       if (row.text.find_first_not_of(blank) != std::string_view::npos) {
-        throw UserError(text_.name(), ", line ", line, ": expected ", width(), " columns, found ",
-                        row.fields, " in ", quote(row.text));
+        throw UserError(
+            text_.name(), ", line ", line, ": expected ", width(), " columns, found ", row.fields,
+            " in ", quote(row.text),
+            row.text.find("\\\"") == row.text.npos
+                ? ""
+                : "; if backslashes escape quotes, as Spark has it, set data.escaped to true");
       }
       lines.push_back(line);
     }
@@ -232,35 +238,70 @@ class CsvReader final : public FileReader {
     }
   }
 
+  /// The rows in which `matches(column, text, is_quoted)` holds for every cell.
+  template <typename Matches>
+  std::vector<int32_t> rows_where(const BlockParser& parser, const Matches& matches) const {
+    std::vector<int32_t> rows(parser.num_rows());
+    std::iota(rows.begin(), rows.end(), 0);
+    std::vector<bool> differs(rows.size());
+    for (int column = 0; column < width() && !rows.empty(); ++column) {
+      for_each_cell(parser, column, [&](size_t row, std::string_view cell, bool is_quoted) {
+        differs[row] = differs[row] || !matches(column, cell, is_quoted);
+      });
+      std::erase_if(rows, [&](int32_t row) { return differs[row]; });
+    }
+    return rows;
+  }
+
   /// Blank rows, and the header again, as when files are joined.
   void drop_rows_without_data(const BlockParser& parser, Block& block) {
-    std::vector<bool> drop(block.size());
-    const auto mark = [&](const std::string& what, const auto& matches) {
-      std::vector<int32_t> rows(block.size());
-      std::iota(rows.begin(), rows.end(), 0);
-      std::vector<bool> differs(block.size());
-      for (int column = 0; column < width() && !rows.empty(); ++column) {
-        for_each_cell(parser, column, [&](size_t row, std::string_view cell, bool is_quoted) {
-          differs[row] = differs[row] || !matches(column, cell, is_quoted);
-        });
-        std::erase_if(rows, [&](int32_t row) { return differs[row]; });
-      }
-      for (const int32_t row : rows) {
-        skip(what, block.lines[row]);
-        drop[row] = true;
-      }
-    };
     // With one column, "" is how a row without a value is told from an empty line.
-    mark(kBlank, [&](int /*column*/, std::string_view cell, bool is_quoted) {
+    const auto is_blank = [&](int /*column*/, std::string_view cell, bool is_quoted) {
       return trim(cell).empty() && !(is_quoted && width() == 1);
-    });
-    mark("like the header", [&](int column, std::string_view cell, bool /*is_quoted*/) {
+    };
+    const auto is_own_name = [&](int column, std::string_view cell, bool /*is_quoted*/) {
       // The first name may follow a byte-order mark.
       const std::string& name = layout_.names[column];
       return width() > 1 && (column == 0 ? cell.ends_with(name) : trim_field(cell) == name);
-    });
+    };
+    std::vector<bool> drop(block.size());
+    for (const auto& [which, rows] : {std::pair(kBlank, rows_where(parser, is_blank)),
+                                      {"like the header", rows_where(parser, is_own_name)}}) {
+      for (const int32_t row : rows) {
+        skip(which, block.lines[row]);
+        drop[row] = true;
+      }
+    }
+    refuse_other_headers(parser, block, drop);
     if (std::find(drop.begin(), drop.end(), true) != drop.end()) {
       block.drop_rows(drop);
+    }
+  }
+
+  /// Below a header with its names in another order, every value would be in the wrong column.
+  void refuse_other_headers(const BlockParser& parser, const Block& block,
+                            const std::vector<bool>& is_dropped) const {
+    const std::set<std::string_view> names(layout_.names.begin(), layout_.names.end());
+    const auto is_name = [&](int /*column*/, std::string_view cell, bool /*is_quoted*/) {
+      return names.contains(trim_field(cell)) && !is_integer(cell);
+    };
+    std::map<int32_t, std::set<std::string_view>> found;
+    for (const int32_t row : width() > 2 ? rows_where(parser, is_name) : std::vector<int32_t>()) {
+      found.try_emplace(row);
+    }
+    for (int column = 0; column < width() && !found.empty(); ++column) {
+      for_each_cell(parser, column, [&](size_t row, std::string_view cell, bool /*is_quoted*/) {
+        if (const auto cells = found.find(row); cells != found.end()) {
+          cells->second.insert(trim_field(cell));
+        }
+      });
+    }
+    for (const auto& [row, cells] : found) {
+      if (!is_dropped[row] && cells == names) {
+        throw UserError(text_.name(), ", line ", block.lines[row],
+                        ": is a header with the columns ",
+                        "in another order; put the rows below it in a file of their own");
+      }
     }
   }
 

@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 #include <span>
+#include <tuple>
 
 #include "training/data/files/text.h"
 #include "training/data/values/quantities.h"
@@ -82,10 +83,23 @@ struct Header {
   size_t matches = 0;
 };
 
-/// The record that holds most of the wanted names. Of equals, the widest, then the first.
+/// Whether most records after one have its width, give or take a separator at the end.
+bool fits_the_rest(const Reading& reading, size_t record) {
+  const auto width = std::ssize(reading.records[record].fields);
+  const auto rest = std::span(reading.records).subspan(record + 1);
+  return 2 * std::ranges::count_if(rest,
+                                   [&](const Record& other) {
+                                     return other.fields.size() > 1 &&
+                                            std::abs(std::ssize(other.fields) - width) <= 1;
+                                   }) >
+         std::ssize(rest);
+}
+
+/// The record that holds most of the wanted names. Of equals, the first that fits the rest, since a
+/// value further down may be a name too; else the widest.
 Header header_by_names(const std::vector<Reading>& readings, const std::set<std::string>& wanted) {
   Header best;
-  size_t best_width = 0;
+  std::tuple<size_t, size_t, size_t> best_score;
   for (const Reading& reading : readings) {
     for (size_t i = 0; i < reading.records.size(); ++i) {
       const Record& record = reading.records[i];
@@ -97,10 +111,11 @@ Header header_by_names(const std::vector<Reading>& readings, const std::set<std:
       }
       // A title may be padded with separators, and has spaces between its words.
       const bool like_title = reading.separator == ' ' || record.filled() == 1;
-      const size_t width = like_title ? 1 : record.fields.size();
-      if (!found.empty() && std::pair(found.size(), width) > std::pair(best.matches, best_width)) {
+      const size_t earliness = !like_title && fits_the_rest(reading, i) ? ~record.start : 0;
+      const std::tuple score(found.size(), earliness, like_title ? 1 : record.fields.size());
+      if (!found.empty() && score > best_score) {
         best = {&reading, i, found.size()};
-        best_width = width;
+        best_score = score;
       }
     }
   }
@@ -169,6 +184,10 @@ CsvLayout with_header(const Header& header, std::string_view sample, const std::
   } else if (layout.names.back().empty() &&
              all_rows([&](auto& r) { return r.fields.size() == width - 1; })) {
     layout.names.pop_back();
+  } else if (int64_t number = 0; all_rows([&](auto& r) {
+               return r.fields.size() == width + 1 && r.fields[0] == std::to_string(++number);
+             })) {
+    layout.names.emplace(layout.names.begin());  // R leaves its row numbers out of the header.
   }
   return layout;
 }
@@ -208,6 +227,7 @@ arrow::csv::ParseOptions parse_options(char separator, const FileOptions& option
   auto parse = arrow::csv::ParseOptions::Defaults();
   parse.delimiter = separator;
   parse.quoting = options.quoted.value_or(true);
+  parse.escaping = options.escaped;
   parse.newlines_in_values = true;
   parse.ignore_empty_lines = false;
   return parse;

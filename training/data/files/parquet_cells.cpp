@@ -97,7 +97,8 @@ class Converter {
                    : convert(extended.storage());
       }
       case arrow::Type::DICTIONARY:
-        return looked_up(dynamic_cast<const arrow::DictionaryArray&>(*values));
+        return convert(cast(
+            *values, dynamic_cast<const arrow::DictionaryType&>(*values->type()).value_type()));
       default:
         if (arrow::is_integer(type)) {
           return each<arrow::Int64Array>(*cast(*values, arrow::int64()), Cell::of_integer);
@@ -152,7 +153,8 @@ class Converter {
     std::vector<Cell> cells =
         values.type_id() == arrow::Type::FLOAT
             ? each<arrow::FloatArray>(values, [](float x) { return Cell::of_real(widen(x)); })
-            : each<arrow::DoubleArray>(*cast(values, arrow::float64()), Cell::of_real);
+            : each<arrow::DoubleArray>(*cast(values, arrow::float64()),
+                                       [](double x) { return Cell::of_real(x); });
     const std::vector<Cell> written = as_text_ ? texts(values) : std::vector<Cell>();
     for (size_t i = 0; i < written.size(); ++i) {
       // pandas stores integers as floats when some are missing.
@@ -176,7 +178,7 @@ class Converter {
       }
       constexpr int64_t kExact = int64_t{1} << 53;
       if (digits > -kExact && digits < kExact && places >= 0 && places < std::ssize(kPowersOfTen)) {
-        return Cell::of_real(static_cast<double>(digits) / kPowersOfTen[places]);
+        return Cell::of_real(static_cast<double>(digits) / kPowersOfTen[places], scale);
       }
       // No other type keeps every digit.
       return kept(
@@ -225,12 +227,6 @@ class Converter {
       const bool is_text = std::ranges::all_of(bytes, [](char c) { return c >= ' ' && c <= '~'; });
       return is_text && !is_declared ? kept(trim(bytes)) : kept(uuid_text(bytes));
     });
-  }
-
-  std::vector<Cell> looked_up(const arrow::DictionaryArray& values) {
-    const std::vector<Cell> entries = convert(values.dictionary());
-    return each<arrow::Int64Array>(*cast(*values.indices(), arrow::int64()),
-                                   [&](int64_t index) { return entries[index]; });
   }
 
   std::vector<Cell> lists(const arrow::Array& values) {

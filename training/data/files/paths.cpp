@@ -9,6 +9,7 @@
 
 #include "training/config/error.h"
 #include "training/data/hash.h"
+#include "training/data/values/words.h"
 
 namespace sparseloom::training {
 namespace {
@@ -119,8 +120,23 @@ class Collector {
 void refuse_copies(const std::vector<fs::path>& files) {
   const std::set<fs::path> all(files.begin(), files.end());
   for (const fs::path& file : files) {
+    const std::string stem = file.parent_path() / file.stem();
+    std::vector<fs::path> copies;
     for (const char* ending : {"~", ".bak", ".orig", ".tmp", ".gz", ".bz2", ".zst"}) {
-      if (const fs::path copy = file.native() + ending; all.contains(copy)) {
+      copies.emplace_back(file.native() + ending);
+    }
+    if (file.extension() != ".parquet" && !has_digits(file.stem().native())) {
+      copies.emplace_back(stem + ".parquet");
+    }
+    // These are also what a second download with new rows is called.
+    for (const char* mark : {" (1)", " - Copy", " copy"}) {
+      if (fs::path copy = stem + mark + file.extension().native();
+          all.contains(copy) && have_same_bytes(file, copy)) {
+        copies.push_back(std::move(copy));
+      }
+    }
+    for (const fs::path& copy : copies) {
+      if (all.contains(copy)) {
         throw UserError(copy.string(), ": is a copy of ", file.filename().string(),
                         " by its name, and its rows would count twice; move one, or use a glob");
       }
@@ -166,6 +182,10 @@ std::vector<fs::path> input_files(const std::vector<std::string>& paths) {
     std::ranges::move(input_files(path), std::back_inserter(files));
   }
   return files;
+}
+
+bool have_same_bytes(const fs::path& a, const fs::path& b) {
+  return fs::file_size(a) == fs::file_size(b) && digest_files({a}) == digest_files({b});
 }
 
 std::string digest_files(const std::vector<std::string>& paths) {

@@ -11,6 +11,8 @@ namespace sparseloom::training {
 std::vector<std::filesystem::path> input_files(const std::string& path);
 std::vector<std::filesystem::path> input_files(const std::vector<std::string>& paths);
 
+bool have_same_bytes(const std::filesystem::path& a, const std::filesystem::path& b);
+
 /// A digest of the contents of those files.
 std::string digest_files(const std::vector<std::string>& paths);
 

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstring>
 #include <numeric>
+#include <set>
 
 #include "training/data/files/text.h"
 #include "training/data/values/words.h"
@@ -38,7 +39,14 @@ uint64_t field_ends(const char* text, char separator) {
 /// A few whole lines, and where their fields start.
 class Tile {
  public:
-  explicit Tile(const CsvLayout& layout) : layout_(layout), width_(layout.names.size()) {}
+  explicit Tile(const CsvLayout& layout)
+      : layout_(layout),
+        width_(layout.names.size()),
+        names_(layout.names.begin(), layout.names.end()) {
+    for (const std::string& name : layout.names) {
+      starts_a_name_[static_cast<unsigned char>(name[0])] = true;
+    }
+  }
 
   /// Returns whether all the lines are plain.
   bool split(std::string_view lines) {
@@ -111,12 +119,19 @@ class Tile {
   }
 
   bool might_be_header(size_t row) const {
-    return fields(row * width_, 1).ends_with(layout_.names.front()) &&
-           trim_field(fields((row + 1) * width_ - 1, 1)) == layout_.names.back();
+    const auto is_name = [&](std::string_view field) {
+      return (field.empty() || starts_a_name_[static_cast<unsigned char>(field[0])]) &&
+             names_.contains(field);
+    };
+    const std::string_view first = fields(row * width_, 1);
+    return is_name(trim_field(fields((row + 1) * width_ - 1, 1))) &&
+           (first.ends_with(layout_.names.front()) || is_name(trim_field(first)));
   }
 
   const CsvLayout& layout_;
   size_t width_;
+  std::set<std::string_view> names_;
+  std::array<bool, 256> starts_a_name_{};
   size_t rows_ = 0;
   std::string text_;
   std::vector<uint32_t> starts_;  // of each field in turn, and then of what follows the last

@@ -15,10 +15,10 @@ namespace sparseloom::training {
 
 namespace {
 
-/// The text in the last few rows, a line for each.
-std::string last_texts(const Block& block) {
+/// The text in some rows, a line for each.
+std::string texts_between(const Block& block, size_t first, size_t end) {
   std::string text;
-  for (size_t row = block.size() - std::min<size_t>(block.size(), 3); row < block.size(); ++row) {
+  for (size_t row = first; row < end; ++row) {
     for (const CellColumn& column : block.columns) {
       if (!column.cells.empty() && column.cells[row].is_text()) {
         text.append(" ").append(column.cells[row].text());
@@ -84,6 +84,9 @@ std::vector<FileReader::Wanted> find_columns(const std::vector<std::string>& nam
   std::map<std::string, std::vector<int>> by_loose_name;
   for (int i = 0; i < std::ssize(names); ++i) {
     by_loose_name[loose_name(names[i])].push_back(i);
+    if (names[i].empty()) {
+      by_loose_name[loose_name(unnamed(i))].push_back(i);
+    }
   }
   std::vector<FileReader::Wanted> columns;
   for (const ColumnRequest& request : requests) {
@@ -126,7 +129,11 @@ std::optional<Block> TableReader::next() {
       for (size_t i = 0; i < requests_.size(); ++i) {
         block->columns[i].name = requests_[i].name;
       }
-      last_rows_ = block->separator == 0 ? last_texts(*block) : reader_->last_lines();
+      const size_t size = block->size();
+      first_row_ = first_row_ ? first_row_ : texts_between(*block, 0, 1);
+      last_rows_ = block->separator != 0
+                       ? reader_->last_lines()
+                       : texts_between(*block, size - std::min<size_t>(size, 3), size);
       return block;
     }
     close_file();
@@ -136,7 +143,8 @@ std::optional<Block> TableReader::next() {
 
 void TableReader::close_file() {
   const bool has_lines = !std::exchange(reader_, nullptr)->last_lines().empty();
-  if (!may_hold_totals(std::exchange(last_rows_, ""))) {
+  if (!may_hold_totals(std::exchange(first_row_, {}).value_or("") +
+                       std::exchange(last_rows_, ""))) {
     return;
   }
   // In text, the title may be in any column. Other formats have columns that cannot be read.

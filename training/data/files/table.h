@@ -22,6 +22,7 @@ struct FileOptions {
   std::vector<std::string> columns;  ///< the names, for a file without a header
   /// By default they are, but a value that looks like rows between two stray quotes is refused.
   std::optional<bool> quoted;
+  bool escaped = false;           ///< a backslash makes the next character text
   bool wants_every_name = false;  ///< those that JSON Lines has only far down, too
 };
 
@@ -103,6 +104,9 @@ std::string loose_name(std::string_view name);
 /// Whether pandas, R or Spark gives this name to the numbers of the rows.
 bool is_stored_index(std::string_view name);
 
+/// As pandas calls a column that has no name; `find_columns` knows it by that.
+inline std::string unnamed(size_t position) { return concat("Unnamed: ", position); }
+
 /// The columns among the `names` of `file`. An exact match comes before a loose one.
 std::vector<FileReader::Wanted> find_columns(const std::vector<std::string>& names,
                                              const std::vector<ColumnRequest>& requests,
@@ -125,6 +129,7 @@ class TableReader {
   size_t next_file_ = 0;
   std::unique_ptr<FileReader> reader_;
   std::vector<FileReader::Wanted> columns_;
+  std::optional<std::string> first_row_;
   std::string last_rows_;
 };
 

@@ -12,6 +12,7 @@
 #include <fstream>
 
 #include "training/data/files/arrow_status.h"
+#include "training/data/files/table.h"
 
 namespace sparseloom::training {
 namespace {
@@ -129,6 +130,11 @@ bool TextFile::read_more() {
   bytes_.resize(kept + kReadBytes);
   const int64_t count = check_read(stream_->Read(kReadBytes, &bytes_[kept]), name_);
   bytes_.resize(kept + count);
+  // Read in another encoding, every letter that is not ASCII would silently become others.
+  if (line_ == 1 && text_.empty() && bytes_.starts_with(kByteOrderMark) &&
+      loose_name(encoding_) != "utf8") {
+    refuse_bytes(1, "is marked as UTF-8, and not " + encoding_);
+  }
   decode(/*at_end=*/count == 0);
   unify_line_ends(old_size);
 
@@ -146,10 +152,11 @@ bool TextFile::read_more() {
 }
 
 void TextFile::refuse_bytes(int64_t line, const std::string& fault) const {
-  throw UserError(name_, ", line ", line, ": ", fault,
-                  "; name the file's encoding in data.encoding ",
-                  "or --encoding, such as WINDOWS-1252 (western Europe), WINDOWS-1250 (central ",
-                  "Europe), WINDOWS-1251 (Cyrillic), GBK, SHIFT_JIS or UTF-16");
+  throw UserError(
+      name_, ", line ", line, ": ", fault,
+      "; save it as UTF-8, or name its encoding in data.encoding or --encoding, such as "
+      "WINDOWS-1252 (western Europe), WINDOWS-1250 (central Europe), WINDOWS-1251 "
+      "(Cyrillic), GBK, SHIFT_JIS or UTF-16");
 }
 
 /// Moves whole characters from bytes_ to text_.

@@ -5,10 +5,10 @@
 
 namespace sparseloom::training {
 
-/// Whether the last rows of a file, given as text, call for `refuse_totals`.
-bool may_hold_totals(std::string_view last_rows);
+/// Whether the first and the last rows of a file, given as text, call for `refuse_totals`.
+bool may_hold_totals(std::string_view rows);
 
-/// Reads the columns at `positions`, and throws UserError at a row that sums up those above it.
+/// Reads the columns at `positions`, and throws UserError at a row that sums up the others.
 void refuse_totals(FileReader& file, const std::vector<FileReader::Wanted>& positions);
 
 }  // namespace sparseloom::training

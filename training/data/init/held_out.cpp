@@ -5,6 +5,7 @@
 
 #include "training/data/hash.h"
 #include "training/data/labels.h"
+#include "training/data/statistics.h"
 #include "training/data/values/date.h"
 #include "training/data/values/number.h"
 #include "training/data/values/words.h"
@@ -34,6 +35,27 @@ bool predicts(const KeyedLabels& pairs, bool ordered, Task task) {
   return pairs.size() >= 20 && informed - unavoidable < 0.05 * blind;
 }
 
+/// The element of a bag that goes most with the label.
+std::string_view most_telling_element(const ColumnProfile& column, const ColumnRole& role,
+                                      const LabelRole& label) {
+  Moments all;
+  std::map<std::string_view, Moments> labels_with;
+  for (size_t row = 0; row < column.sample.size(); ++row) {
+    all.add(label.sample[row]);
+    if (const int32_t value = column.sample[row]; value >= 0) {
+      for_each_element(column.values[value], role, [&](std::string_view element) {
+        labels_with[element].add(label.sample[row]);
+      });
+    }
+  }
+  const auto explained = [&](const auto& entry) {
+    const auto count = static_cast<double>(entry.second.count());
+    return count * std::pow(entry.second.mean() - all.mean(), 2) /
+           std::fmax(all.count() - count, 1);
+  };
+  return labels_with.empty() ? "" : std::ranges::max_element(labels_with, {}, explained)->first;
+}
+
 }  // namespace
 
 bool is_split_column(const ColumnProfile& column) {
@@ -43,16 +65,22 @@ bool is_split_column(const ColumnProfile& column) {
       rows[static_cast<size_t>(*split)] += column.counts[i];
     }
   }
-  const bool holds_out = rows[1] + rows[2] > 0 || loose_name(column.name) == "split";
-  return rows[0] > 0 && holds_out &&
-         10 * (rows[0] + rows[1] + rows[2] + rows[3]) >= 9 * column.counted;
+  const bool has_splits_alone =
+      rows[1] + rows[2] > 0 && 10 * (rows[0] + rows[1] + rows[2] + rows[3]) >= 9 * column.counted;
+  return rows[0] > 0 && (has_splits_alone || loose_name(column.name) == "split");
 }
 
-bool is_row_index(const ColumnProfile& column, int64_t rows) {
+bool is_split_flag(const ColumnProfile& column) {
+  const std::string name = loose_name(column.name);
+  return name.starts_with("is") && parse_split(name.substr(2)).value_or(kNoSplit) != kNoSplit &&
+         column.share(parse_yes_no) == 1;
+}
+
+bool is_row_index(const ColumnProfile& column, const ColumnRole& role, int64_t rows) {
   if (is_stored_index(column.name)) {
     return true;
   }
-  if (column.missing > 0 || column.share(is_integer) < 1) {
+  if (role.kind == ColumnRole::kDate || column.missing > 0 || column.share(is_integer) < 1) {
     return false;
   }
   const bool is_named = kIndexNames.contains(loose_name(column.name));
@@ -91,11 +119,31 @@ double years_spanned(const ColumnProfile& column) {
 
 bool gives_label_away(const ColumnProfile& column, const ColumnRole& role, const LabelRole& label) {
   const bool ordered = role.kind == ColumnRole::kNumber;
-  // A date of refund, or its reason, gives the label away by being there at all.
-  const std::vector<double> is_present(column.values.size(), 1);
-  return predicts(by_key(column, ordered ? numbers_of(column) : std::vector<double>(), label),
-                  ordered, label.task) ||
-         (column.missing > 0 && predicts(by_key(column, is_present, label), false, label.task));
+  if (predicts(by_key(column, ordered ? numbers_of(column) : std::vector<double>(), label), ordered,
+               label.task)) {
+    return true;
+  }
+  const auto predicts_by = [&](const auto& holds) {
+    std::vector<double> keys(column.values.size());
+    for (int32_t i = 0; i < column.values.size(); ++i) {
+      keys[i] = holds(i) ? 0 : -INFINITY;  // as for a missing value
+    }
+    return predicts(by_key(column, keys, label), /*ordered=*/false, label.task);
+  };
+  // The date of a refund gives it away by being there at all, or by not being the placeholder.
+  const auto usual = std::ranges::max_element(column.counts) - column.counts.begin();
+  if ((column.missing > 0 && predicts_by([](int32_t) { return true; })) ||
+      predicts_by([&](int32_t value) { return value != usual; })) {
+    return true;
+  }
+  if (role.kind != ColumnRole::kBag) {
+    return false;
+  }
+  return predicts_by([&, tag = most_telling_element(column, role, label)](int32_t value) {
+    bool has_tag = false;
+    for_each_element(column.values[value], role, [&](auto element) { has_tag |= element == tag; });
+    return has_tag;
+  });
 }
 
 }  // namespace sparseloom::training

@@ -8,8 +8,11 @@ namespace sparseloom::training {
 /// Whether the column says train, valid or test, perhaps with gaps or slips.
 bool is_split_column(const ColumnProfile& column);
 
+/// Whether it is one like "is_test".
+bool is_split_flag(const ColumnProfile& column);
+
 /// Whether the column numbers the rows, as they were or are. Rows are often stacked by their label.
-bool is_row_index(const ColumnProfile& column, int64_t rows);
+bool is_row_index(const ColumnProfile& column, const ColumnRole& role, int64_t rows);
 
 /// How well the column suits as the time of the rows; 0 if not at all.
 double fitness_as_time(const ColumnProfile& column, const ColumnRole& role, int64_t rows);

@@ -26,8 +26,7 @@ std::vector<std::string> split_lists(const std::vector<std::string>& lists) {
 }
 
 struct Columns {
-  std::vector<ColumnRequest>
-      requests;  ///< the label, then all that have a name and are not ignored
+  std::vector<ColumnRequest> requests;  ///< the label, then all that are not ignored
   std::set<std::string> kept;
   bool keeps_all = false;
 
@@ -58,10 +57,9 @@ Columns choose_columns(const InitOptions& options, FileOptions files) {
     columns.kept.insert(name == "*" ? "" : name_of(name, "--keep"));
   }
   for (size_t i = 0; i < names.size(); ++i) {
-    if (names[i].empty()) {
-      note(concat("left out column ", i + 1, ": it has no name"));
-    } else if (!taken.contains(names[i])) {
-      columns.requests.push_back({names[i], "init"});
+    if (!taken.contains(names[i])) {
+      columns.requests.push_back(
+          {names[i].empty() ? unnamed(i) : names[i], "init", names[i].empty()});
     }
   }
   return columns;
@@ -97,10 +95,14 @@ Uses find_uses(const Profile& profile, const LabelRole& label, const Columns& co
     }
     if (role.kind == ColumnRole::kLeftOut) {
       leave_out(column, role.reason);
-    } else if (role.kind != ColumnRole::kDate && is_row_index(column, profile.rows) &&
-               !columns.kept.contains(column.name)) {
-      leave_out(column, "it numbers the rows");
+    } else if (is_row_index(column, role, profile.rows) && !columns.kept.contains(column.name)) {
+      leave_out(column, "it is an index of the rows");
     } else {
+      if (is_split_flag(column)) {
+        role.doubt =
+            quote(column.name) +
+            " may mark rows to hold out, but only a column of train, valid and test does that";
+      }
       if (role.doubt.empty() && gives_label_away(column, role, label)) {
         role.doubt =
             quote(column.name) + " gives the label away, and may not be known when you predict";
@@ -197,7 +199,8 @@ InitialConfig initial_config(const InitOptions& options) {
     throw UserError(options.file, ": has no rows");
   }
   // Lists that the user gave are taken as complete.
-  const Strays strays = given["missing"] || given["missing_in"] ? Strays() : find_strays(profile);
+  const bool finds_missing = !given["missing"] && !given["missing_in"];
+  Strays strays = finds_missing ? find_strays(profile) : Strays();
   if (!strays.empty()) {
     for (const auto& [name, texts] : strays) {
       spelling.missing_in[loose_name(name)] = MissingValues(texts);
@@ -217,10 +220,18 @@ InitialConfig initial_config(const InitOptions& options) {
   }
   Json config = {{"version", kConfigVersion},
                  {"data", data_section(options, files, profile.columns[0], uses)}};
+  if (given["time"].is_text() && config["data"].contains("valid")) {
+    config["data"]["split_by_time"] = true;
+  }
   const bool is_by_time = config["data"].contains("time") && !given["time"] &&
                           !given["valid"].is_text() && given["split_by_time"].boolean_or(true);
   if (is_by_time) {
     note(concat("the latest rows by ", quote(uses.time->name), " are for validation"));
+  }
+  for (const auto& [column, role] : uses.features) {
+    if (role.kind == ColumnRole::kId && finds_missing) {
+      add_null_markers(*column, strays);
+    }
   }
   if (!strays.empty()) {
     config["data"]["missing_in"] = strays;

@@ -65,9 +65,10 @@ void observe(const Block& block, size_t position, const Spelling& spelling, cons
   const auto source = std::make_shared<const Source>(block.source);
   const MissingValues& missing = position == 0 ? spelling.missing_ids : spelling.missing;
   Ids ids(spelling, block.separator);
+  const std::vector<Cell>& cells = block.columns[position].cells;
   column.is_list |= block.columns[position].is_list;
   for (size_t row = 0; row < slots.size(); ++row) {
-    const Cell& cell = block.columns[position].cells[row];
+    const Cell cell = cells.empty() ? Cell() : cells[row];
     const std::string_view value = ids.of(cell);
     int32_t index = ColumnProfile::kMissing;
     if (missing.contains(value)) {

@@ -109,12 +109,13 @@ bool are_dates(const ColumnProfile& column, const std::vector<double>& numbers) 
                         name.find("date") != name.npos;
   std::vector<Stamp> stamps(numbers.size());
   std::ranges::transform(numbers, stamps.begin(), [](Ticks number) { return number; });
-  const auto is_date = [&, shared = shared_notation(stamps)](double number) {
-    const Notation own = likely_notation(number);
-    return shared == Notation::kNone ? own != Notation::kNone && own != Notation::kDays
-                                     : moment_of(number, shared).has_value();
-  };
-  return is_named && std::ranges::all_of(numbers, is_date);
+  const NumberDates dates(stamps, Notation::kNone);
+  const auto is_date = [&](double number) { return moment_of(number, dates.notation_of(number)); };
+  // Dates of birth in milliseconds are negative, and any large amount is a date in seconds.
+  const double least_share = dates.usual() > Notation::kUnixSeconds ? 0.2 : 1;
+  return is_named && dates.usual() != Notation::kDays && dates.likely_share() >= least_share &&
+         std::ranges::all_of(numbers,
+                             [&](double n) { return is_date(n) && (n != 0 || least_share < 1); });
 }
 
 ColumnRole numeric_role(const ColumnProfile& column, const LabelRole& label, bool unique) {
@@ -152,13 +153,8 @@ std::string bag_separator(const ColumnProfile& column) {
   return "";
 }
 
-/// Python puts commas between a list's elements, and NumPy spaces.
 ColumnRole bracketed_role(const ColumnProfile& column) {
-  const auto has_commas = [](std::string_view text) {
-    int64_t count = 0;
-    for_each_bracketed(text, ",", [&](std::string_view /*element*/) { ++count; });
-    return count > 1;
-  };
+  const auto has_commas = [](std::string_view text) { return separator_in_brackets(text) == ","; };
   return {.kind = ColumnRole::kBag,
           .separator = column.share(has_commas) > 0 ? "," : " ",
           .brackets = true};
@@ -174,8 +170,7 @@ ColumnRole unless_vectors(const ColumnProfile& column, ColumnRole role) {
     fractions += number != std::floor(number) ? 1 : 0;
   };
   for (int32_t i = 0; i < column.values.size(); ++i) {
-    role.brackets ? for_each_bracketed(column.values[i], role.separator, count)
-                  : for_each_part(column.values[i], "|", count);
+    for_each_element(column.values[i], role, count);
   }
   return fractions > elements * 9 / 10 ? left_out("it holds lists of fractions, not of ids") : role;
 }
@@ -311,7 +306,9 @@ ColumnRole column_role(const ColumnProfile& column, const LabelRole& label, int6
   if (numeric > 0.9 && !is_named_as_ids(column.name)) {
     return mixed_role(column, unique);
   }
-  if (column.share(is_bracketed) == 1) {
+  // Braces with nothing to part are those of a GUID.
+  const auto is_list = [](auto text) { return text[0] == '[' || text.find(',') != text.npos; };
+  if (column.share(is_bracketed) == 1 && column.share(is_list) > 0) {
     return unless_vectors(column, bracketed_role(column));
   }
   if (std::string separator = bag_separator(column); !separator.empty()) {

@@ -3,6 +3,7 @@
 
 #include "training/data/init/profile.h"
 #include "training/data/schema.h"
+#include "training/data/values/words.h"
 
 namespace sparseloom::training {
 
@@ -23,6 +24,15 @@ struct ColumnRole {
   bool brackets = false;
   bool heavy_tailed = false;
 };
+
+/// Calls visit() on each element of a bag's value.
+template <typename Visit>
+void for_each_element(std::string_view value, const ColumnRole& role, const Visit& visit) {
+  role.brackets
+      ? for_each_bracketed(value, role.separator, visit)
+      : for_each_part(value, role.separator.empty() ? "|" : std::string_view(role.separator),
+                      visit);
+}
 
 bool is_number(std::string_view text);
 

@@ -13,6 +13,7 @@ constexpr size_t kMostStrays = 5;
 /// A label or a column of few values may well have a class in words, unless that is this rare.
 constexpr int64_t kRowsPerStray = 100;
 constexpr int32_t kMostClasses = 20;
+constexpr std::string_view kSqlNull = "\\N";
 
 bool is_date(std::string_view text) { return !is_number(text) && could_be(Quantity::kDate, text); }
 
@@ -44,7 +45,8 @@ std::vector<int32_t> gaps_among_numbers(const ColumnProfile& label) {
     if (usual.contains(value)) {
       gaps.push_back(i);
     } else if (value != "true" && value != "false" && !(is_number(value) && has_digits(value))) {
-      return {};
+      const int32_t null = label.values.find(kSqlNull);
+      return null == Vocabulary::kUnknown ? std::vector<int32_t>() : std::vector{null};
     }
   }
   return label.values.size() - gaps.size() >= 2 ? gaps : std::vector<int32_t>();
@@ -68,6 +70,15 @@ Strays find_strays(const Profile& profile) {
     }
   }
   return found;
+}
+
+void add_null_markers(const ColumnProfile& ids, Strays& strays) {
+  const bool are_whole = ids.share(is_integer) == 1;
+  for (const std::string& spelling : ids.missing_spellings) {
+    if (!spelling.empty() && (are_whole || spelling == kSqlNull)) {
+      strays[ids.name].push_back(spelling);
+    }
+  }
 }
 
 void refuse_lone_labels(const ColumnProfile& label, Task task) {

@@ -12,6 +12,9 @@ using Strays = std::map<std::string, std::vector<std::string>>;
 /// note. The first column is the label.
 Strays find_strays(const Profile& profile);
 
+/// In a column of ids, NA is a null among whole numbers, and MySQL's \N among anything.
+void add_null_markers(const ColumnProfile& ids, Strays& strays);
+
 /// A label that one row alone has among few others is likely a slip, and would change the task.
 void refuse_lone_labels(const ColumnProfile& label, Task task);
 

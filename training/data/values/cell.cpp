@@ -18,6 +18,12 @@ std::string digits_of(Arguments... number_and_format) {
           std::to_chars(text.data(), text.data() + text.size(), number_and_format...).ptr};
 }
 
+std::string with_places(double fraction, size_t places) {
+  std::string text = digits_of(fraction, std::chars_format::fixed);
+  text.resize(text.find('.') + 1 + places, '0');
+  return text;
+}
+
 }  // namespace
 
 std::string Cell::spelled() const {
@@ -28,7 +34,7 @@ std::string Cell::spelled() const {
       return digits_of(integer_);
     case Type::kReal:
       if (real_ != std::floor(real_) || std::abs(real_) >= kMostDigits) {
-        return digits_of(real_);
+        return size_ > 0 ? with_places(real_, size_) : digits_of(real_);
       }
       return std::abs(real_) < 0x1p63 ? digits_of(static_cast<int64_t>(real_))
                                       : digits_of(real_, std::chars_format::fixed);

@@ -33,12 +33,13 @@ class Cell {
   static Cell of_boolean(bool value) { return {Type::kBoolean, value}; }
   static Cell of_date(Moment midnight) { return {Type::kDate, midnight.microseconds}; }
   static Cell of_time(Moment at) { return {Type::kTime, at.microseconds, at.offset_seconds}; }
-  /// NaN is no value.
-  static Cell of_real(double value) {
+  /// NaN is no value. A decimal's fraction is spelled with its `places`.
+  static Cell of_real(double value, int32_t places = 0) {
     Cell cell;
     if (!std::isnan(value)) {
       cell.type_ = Type::kReal;
       cell.real_ = value;
+      cell.size_ = places;
     }
     return cell;
   }
@@ -73,7 +74,7 @@ class Cell {
     double real_;
     const Cell* elements_;
   };
-  int32_t size_ = 0;  // or a time's offset
+  int32_t size_ = 0;  // or a time's offset, or a decimal's places
   Type type_ = Type::kText;
 };
 

@@ -23,11 +23,16 @@ Ticks ticks_in_a_second(Notation unit) {
 }
 
 std::optional<Moment> moment_of_digits(Ticks number) {
-  const bool has_clock = number >= 1900'00'00e6 && number < 2200'00'00e6;
-  if (!has_clock && (number < 1900'00'00 || number >= 2200'00'00)) {
+  if (number < 1900'00'00 || number >= 2200'00'00e6 || number != std::floor(number)) {
     return std::nullopt;
   }
-  const int64_t digits = static_cast<int64_t>(number) * (has_clock ? 1 : 1'000'000);
+  auto digits = static_cast<int64_t>(number);
+  while (digits < 1e13) {
+    digits *= 100;
+  }
+  if (digits < 1900'00'00e6 || digits >= 2200'00'00e6) {
+    return std::nullopt;
+  }
   const auto pair = [&](int64_t place) { return static_cast<int>(digits / place % 100); };
   const std::optional<int64_t> day =
       midnight(static_cast<int>(digits / 10'000'000'000), pair(100'000'000), pair(1'000'000));
@@ -47,19 +52,22 @@ void for_each_number(std::span<const Stamp> stamps, const Visit& visit) {
   }
 }
 
-}  // namespace
-
+/// The unit in which the number is a date before 2286, or the last day of 9999, which means never.
 Notation unix_notation(Ticks number) {
   const Ticks size = std::abs(number);
-  return size < 1e5              ? Notation::kNone
-         : size < kLatest        ? Notation::kUnixSeconds
-         : size < kLatest * 1e3L ? Notation::kUnixMilliseconds
-         : size < kLatest * 1e6L ? Notation::kUnixMicroseconds
-                                 : Notation::kUnixNanoseconds;
+  const bool is_never = number >= kYear10000 - 2 * kDaySeconds && number < kYear10000;
+  return size < 1e5                   ? Notation::kNone
+         : size < kLatest || is_never ? Notation::kUnixSeconds
+         : size < kLatest * 1e3L      ? Notation::kUnixMilliseconds
+         : size < kLatest * 1e6L      ? Notation::kUnixMicroseconds
+                                      : Notation::kUnixNanoseconds;
 }
 
+}  // namespace
+
 Notation likely_notation(Ticks number) {
-  if (moment_of_digits(number)) {
+  // With ten or twelve digits, it could as well be a Unix time.
+  if ((number < kEarliest || number >= 1e13) && moment_of_digits(number)) {
     return Notation::kDigits;
   }
   if (number < kEarliest) {
@@ -67,19 +75,41 @@ Notation likely_notation(Ticks number) {
   }
   const Notation unit = unix_notation(number);
   const Ticks ticks = ticks_in_a_second(unit);
-  return number >= kEarliest * ticks && number < kLatest * ticks ? unit : Notation::kNone;
+  return number >= kEarliest * ticks && number < kYear10000 * ticks &&
+                 (number < kLatest * ticks || unit == Notation::kUnixSeconds)
+             ? unit
+             : Notation::kNone;
 }
 
-Notation shared_notation(std::span<const Stamp> stamps) {
-  Ticks largest = 0;
-  bool all_are_likely = true;
+NumberDates::NumberDates(std::span<const Stamp> stamps, Notation trained) {
+  std::array<int64_t, 7> votes = {};
+  int64_t numbers = 0, likely = 0;
   for_each_number(stamps, [&](Ticks number) {
-    largest = std::max(largest, std::abs(number));
-    all_are_likely = all_are_likely && likely_notation(number) != Notation::kNone;
+    const Notation own = likely_notation(number);
+    const bool is_digits = own != trained && is_unix(own) && moment_of_digits(number);
+    ++votes[static_cast<size_t>(is_digits                ? Notation::kDigits
+                                : own != Notation::kNone ? own
+                                                         : unix_notation(number))];
+    ++numbers;
+    likely += own != Notation::kNone ? 1 : 0;
   });
-  const Notation unit = unix_notation(largest);
-  const bool is_fine = unit > Notation::kUnixSeconds && !moment_of_digits(largest);
-  return !all_are_likely && is_fine ? unit : Notation::kNone;
+  usual_ = numbers == 0 || (likely == 0 && trained != Notation::kNone)
+               ? trained
+               : static_cast<Notation>(votes.rend() -
+                                       std::max_element(votes.rbegin(), votes.rend()) - 1);
+  likely_share_ = numbers == 0 ? 1 : static_cast<double>(likely) / static_cast<double>(numbers);
+}
+
+Notation NumberDates::notation_of(Ticks number) const {
+  const Notation own = likely_notation(number);
+  if (own == Notation::kNone || own == usual_) {
+    return usual_;
+  }
+  // Among numbers that are all likely dates, one in a coarser notation is no date of 1970.
+  const bool is_own = is_unix(usual_) && own < usual_
+                          ? likely_share_ == 1
+                          : !moment_of(number, usual_) || usual_ == Notation::kDays;
+  return is_own ? own : usual_;
 }
 
 std::optional<Moment> moment_of(Ticks number, Notation notation) {
@@ -112,29 +142,26 @@ std::optional<Moment> moment_in_format_1(Ticks number) {
 }
 
 Clock Clock::like(std::span<const Stamp> stamps) {
-  Clock clock;
-  int64_t numbers = 0, likely = 0, unix_times = 0;
+  const NumberDates numbers(stamps, Notation::kNone);
+  Clock clock{.notation = numbers.usual()};
+  // Counts have five digits too, so a spreadsheet's days must be those of 1982 to 2050.
+  bool are_recent_days = true;
   for_each_number(stamps, [&](Ticks number) {
-    const Notation notation = likely_notation(number);
-    ++numbers;
-    likely += notation != Notation::kNone ? 1 : 0;
-    unix_times += is_unix(notation) ? 1 : 0;
-    clock.notation = is_unix(clock.notation) ? clock.notation : notation;
+    are_recent_days = are_recent_days && number >= 30'000 && number < 55'000;
     clock.largest = std::max(clock.largest, static_cast<double>(std::abs(number)));
   });
   const bool has_dates = std::ranges::any_of(
       stamps, [](const Stamp& stamp) { return std::holds_alternative<Moment>(stamp); });
-  const bool like_dates = numbers > 0 && (likely == numbers || 10 * unix_times >= 9 * numbers);
+  const bool like_dates = clock.notation == Notation::kDays
+                              ? are_recent_days
+                              : clock.notation != Notation::kNone && numbers.likely_share() >= 0.9;
   clock.kind = has_dates || like_dates ? Kind::kDates : Kind::kCounts;
   return clock;
 }
 
 void ClockReader::look_at(std::span<const Stamp> stamps, const Clock& clock) {
   clock_ = clock;
-  all_are_likely_ = true;
-  for_each_number(stamps, [&](Ticks number) {
-    all_are_likely_ = all_are_likely_ && likely_notation(number) != Notation::kNone;
-  });
+  numbers_.emplace(stamps, clock.notation);
 }
 
 std::optional<double> ClockReader::read(const Stamp& stamp) {
@@ -149,14 +176,15 @@ std::optional<double> ClockReader::read(const Stamp& stamp) {
 }
 
 std::optional<Moment> ClockReader::date_of(Ticks number) {
-  const Notation own = likely_notation(number);
-  if (own == Notation::kNone || (!is_unix(own) && !all_are_likely_)) {
-    has_unlikely_ |= number != 0;
-    const std::optional<Moment> date = moment_of(number, clock_.notation);
-    return number == 0 ? date.value_or(Moment{}) : has_other_notation_ ? std::nullopt : date;
+  if (number == 0) {
+    return moment_of(0, clock_.notation).value_or(Moment{});
   }
-  has_other_notation_ |= own != clock_.notation;
-  return has_unlikely_ && has_other_notation_ ? std::nullopt : moment_of(number, own);
+  const Notation notation = numbers_->notation_of(number);
+  has_unlikely_ |= likely_notation(number) == Notation::kNone;
+  has_other_notation_ |= notation != clock_.notation;
+  return has_unlikely_ && has_other_notation_ && clock_.notation != Notation::kNone
+             ? std::nullopt
+             : moment_of(number, notation);
 }
 
 }  // namespace sparseloom::training

@@ -17,7 +17,7 @@ using Stamp = std::variant<std::monostate, Moment, Ticks>;
 
 enum class Notation : int32_t {
   kNone,
-  kDigits,  ///< 20240131, or 20240131235959
+  kDigits,  ///< 20240131, perhaps followed by the hour, minute and second
   kDays,    ///< a spreadsheet's
   kUnixSeconds,
   kUnixMilliseconds,
@@ -25,17 +25,27 @@ enum class Notation : int32_t {
   kUnixNanoseconds
 };
 
-/// The notation in which the number is a likely date. There is at most one.
+/// The notation in which the number alone is a likely date. There is at most one.
 Notation likely_notation(Ticks number);
 
-/// The Unix unit in which the number is a date before 2286; kNone below 100,000.
-Notation unix_notation(Ticks number);
-
-/// The notation that all the numbers among the stamps need, if some are no likely date on their
-/// own, as those of 1971 in milliseconds; else kNone.
-Notation shared_notation(std::span<const Stamp> stamps);
-
 std::optional<Moment> moment_of(Ticks number, Notation notation);
+
+/// Reads the numbers of a block as dates. Most of them show the notation; the others may be in
+/// another, or far from today, as 1971 is in milliseconds.
+class NumberDates {
+ public:
+  /// `trained` is the column's notation in the first training rows, if it had one.
+  NumberDates(std::span<const Stamp> stamps, Notation trained);
+
+  Notation usual() const { return usual_; }
+  /// The share of the numbers that are likely dates.
+  double likely_share() const { return likely_share_; }
+  Notation notation_of(Ticks number) const;
+
+ private:
+  Notation usual_ = Notation::kNone;
+  double likely_share_ = 1;
+};
 
 /// The date of a number in a run of format 1, where each number alone decides.
 std::optional<Moment> moment_in_format_1(Ticks number);
@@ -64,7 +74,7 @@ class ClockReader {
   std::optional<Moment> date_of(Ticks number);
 
   Clock clock_;
-  bool all_are_likely_ = false;
+  std::optional<NumberDates> numbers_;
   // A count that grows from one likely range of dates to the next passes through unlikely ones.
   bool has_unlikely_ = false;
   bool has_other_notation_ = false;

@@ -127,6 +127,21 @@ std::optional<int64_t> scan_clock(Scanner& scanner) {
 
 int32_t scan_utc_offset(Scanner& scanner) {
   scanner.skip(" ");
+  // Only the names that stand for one zone.
+  constexpr std::array<std::pair<std::string_view, int>, 9> kZones = {{{"est", -5},
+                                                                       {"edt", -4},
+                                                                       {"mst", -7},
+                                                                       {"mdt", -6},
+                                                                       {"pst", -8},
+                                                                       {"pdt", -7},
+                                                                       {"cest", 2},
+                                                                       {"cet", 1},
+                                                                       {"jst", 9}}};
+  for (const auto& [name, hours] : kZones) {
+    if (scanner.take(name)) {
+      return 3600 * hours;
+    }
+  }
   std::ignore = scanner.take("z") || scanner.take("utc") || scanner.take("gmt");
   const int sign = scanner.take("+") ? 1 : scanner.take("-") ? -1 : 0;
   if (sign == 0) {
@@ -154,13 +169,14 @@ std::optional<Moment> parse_date(std::string_view text, bool day_first) {
   if (text.size() > kMaxDateBytes) {
     return std::nullopt;
   }
-  const std::string lower = lower_case(text);
+  const bool is_month = text.size() == 7 && text[4] == '-' && is_integer(text.substr(5));
+  const std::string lower = is_month ? std::string(text) + "-01" : lower_case(text);
   Scanner scanner(lower);
   const std::optional<int64_t> day = scan_day(scanner, day_first);
   if (!day || scanner.done()) {
     return day ? std::optional(Moment{*day * kMicroseconds}) : std::nullopt;
   }
-  scanner.skip("t, ");
+  scanner.skip("t,: ");
   const std::optional<int64_t> clock = scan_clock(scanner);
   const int32_t offset = scan_utc_offset(scanner);
   if (!clock || !scanner.done()) {

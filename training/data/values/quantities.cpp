@@ -85,6 +85,11 @@ std::optional<bool> Conventions::find(const std::string& column, Quantity quanti
   return std::nullopt;
 }
 
+Notation Conventions::notation_of(const std::string& column) const {
+  const auto found = std::ranges::find(notations, column, &DateNotation::column);
+  return found == notations.end() ? Notation::kNone : found->notation;
+}
+
 std::optional<double> number_in(const Cell& cell, bool decimal_comma) {
   switch (cell.type()) {
     case Cell::Type::kText:
@@ -241,13 +246,20 @@ std::vector<Stamp> QuantityReader::stamps(const Block& block, size_t column, Qua
 
 std::vector<std::optional<Moment>> QuantityReader::dates(const Block& block, size_t column) {
   const std::vector<Stamp> found = stamps(block, column, Quantity::kDate);
-  const Notation shared = shared_notation(found);
+  const std::string& name = block.columns[column].name;
+  const NumberDates numbers(found, earlier_.notation_of(name));
+  if (numbers.usual() != Notation::kNone && earlier_.notation_of(name) == Notation::kNone) {
+    earlier_.notations.push_back({name, numbers.usual()});
+  }
   const auto date_of = [&](Ticks number) {
     if (spelling_.is_format_1) {
       return moment_in_format_1(number);
     }
-    const Notation own = shared != Notation::kNone ? shared : likely_notation(number);
-    return moment_of(number, own != Notation::kNone ? own : unix_notation(number));
+    // A small number is no date, unless its unit is so fine that it is just an early one.
+    const Notation notation = numbers.notation_of(number);
+    return std::abs(number) < 1e4 && notation <= Notation::kUnixSeconds
+               ? std::nullopt
+               : moment_of(number, notation);
   };
   std::vector<std::optional<Moment>> values(found.size());
   for (size_t row = 0; row < values.size(); ++row) {

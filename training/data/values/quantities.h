@@ -20,12 +20,24 @@ struct Conventions {
 
     void fields(auto& archive) { archive(column, quantity, is_alternative); }
   };
+  struct DateNotation {
+    std::string column;
+    Notation notation = Notation::kNone;
+
+    void fields(auto& archive) { archive(column, notation); }
+  };
   std::vector<Entry> entries;
+  std::vector<DateNotation> notations;  ///< of dates that are numbers
 
   std::optional<bool> find(const std::string& column, Quantity quantity) const;
+  Notation notation_of(const std::string& column) const;
   void fields(auto& archive) {
-    if (archive.has_more()) {  // The oldest runs end before this.
+    // Older runs end before one or both.
+    if (archive.has_more()) {
       archive(entries);
+    }
+    if (archive.has_more()) {
+      archive(notations);
     }
   }
 };

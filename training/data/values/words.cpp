@@ -57,6 +57,12 @@ std::string_view take_element(std::string_view& list, std::string_view separator
   return is_quoted ? element.substr(1, element.size() - 2) : element;
 }
 
+std::string_view separator_in_brackets(std::string_view text) {
+  std::string_view list = text.substr(1, text.size() - 2);
+  take_element(list, ",");
+  return list.empty() ? " " : ",";
+}
+
 std::optional<bool> parse_yes_no(std::string_view text) {
   if (text == "1" || text == "0") {
     return text == "1";

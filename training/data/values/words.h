@@ -9,7 +9,8 @@ namespace sparseloom::training {
 
 inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
 inline bool is_bracketed(std::string_view text) {
-  return text.starts_with('[') && text.ends_with(']');
+  return (text.starts_with('[') && text.ends_with(']')) ||
+         (text.starts_with('{') && text.ends_with('}'));
 }
 inline bool has_digits(std::string_view text) {
   return text.find_first_of("0123456789") != text.npos;
@@ -58,7 +59,10 @@ void for_each_part(std::string_view text, std::string_view separator, const Visi
 /// quotes. A separator between quotes is text.
 std::string_view take_element(std::string_view& list, std::string_view separator);
 
-/// Calls visit() on each element of `['a', 'b']`, empty ones included.
+/// Python and SQL put commas between a list's elements, and NumPy spaces.
+std::string_view separator_in_brackets(std::string_view text);
+
+/// Calls visit() on each element of `['a', 'b']` or `{a,b}`, empty ones included.
 template <typename Visit>
 void for_each_bracketed(std::string_view text, std::string_view separator, const Visit& visit) {
   for (std::string_view list = text.substr(1, text.size() - 2); !list.empty();) {
