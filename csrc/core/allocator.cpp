@@ -1,9 +1,9 @@
 #include <c10/core/CPUAllocator.h>
 #include <pthread.h>
-#include <sparseloom/core/allocator.h>
-#include <sparseloom/core/huge_pages.h>
-#include <sparseloom/core/kernel.h>
-#include <sparseloom/core/scratch.h>
+#include "csrc/core/allocator.h"
+#include "csrc/core/huge_pages.h"
+#include "csrc/core/kernel.h"
+#include "csrc/core/scratch.h"
 #include <sys/mman.h>
 
 #include <algorithm>

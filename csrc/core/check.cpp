@@ -1,5 +1,5 @@
-#include <sparseloom/core/check.h>
-#include <sparseloom/core/launch.h>
+#include "csrc/core/check.h"
+#include "csrc/core/launch.h"
 #include <torch/library.h>
 
 namespace sparseloom {

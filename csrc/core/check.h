@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
-#include <sparseloom/core/check_kernel.h>
+#include "csrc/core/check_kernel.h"
 
 #include <string_view>
 

@@ -1,7 +1,7 @@
 // Kernels that look for the first bad index or value.
 #pragma once
 
-#include <sparseloom/core/kernel.h>
+#include "csrc/core/kernel.h"
 
 #include <type_traits>
 

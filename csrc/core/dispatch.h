@@ -1,7 +1,7 @@
 // From a `Dtype` to a C++ type. The devices differ only in their 16-bit floats.
 #pragma once
 
-#include <sparseloom/core/kernel.h>
+#include "csrc/core/kernel.h"
 
 #include <stdexcept>
 

@@ -1,8 +1,8 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Version.h>
 #include <ATen/ops/empty.h>
-#include <sparseloom/core/allocator.h>
-#include <sparseloom/core/launch.h>
+#include "csrc/core/allocator.h"
+#include "csrc/core/launch.h"
 
 namespace sparseloom {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <sparseloom/core/cuda/runtime.h>
-#include <sparseloom/core/kernel.h>
+#include "csrc/core/cuda/runtime.h"
+#include "csrc/core/kernel.h"
 
 namespace sparseloom {
 

@@ -1,5 +1,5 @@
 #include <ATen/Parallel.h>
-#include <sparseloom/core/parallel.h>
+#include "csrc/core/parallel.h"
 
 #include <algorithm>
 #include <atomic>

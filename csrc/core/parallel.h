@@ -2,7 +2,7 @@
 #pragma once
 
 #include <c10/util/FunctionRef.h>
-#include <sparseloom/core/kernel.h>
+#include "csrc/core/kernel.h"
 
 namespace sparseloom {
 

@@ -1,12 +1,12 @@
 #include <ATen/OpMathType.h>
-#include <sparseloom/core/launch.h>
-#include <sparseloom/sparse/attention_kernel.h>
-#include <sparseloom/sparse/matmul.h>
-#include <sparseloom/sparse/ops.h>
-#include <sparseloom/sparse/pattern_cache.h>
-#include <sparseloom/sparse/pattern_op.h>
-#include <sparseloom/sparse/sampled_matmul.h>
-#include <sparseloom/sparse/softmax.h>
+#include "csrc/core/launch.h"
+#include "csrc/sparse/attention_kernel.h"
+#include "csrc/sparse/matmul.h"
+#include <sparseloom/ops.h>
+#include "csrc/sparse/pattern_cache.h"
+#include "csrc/sparse/pattern_op.h"
+#include "csrc/sparse/sampled_matmul.h"
+#include "csrc/sparse/softmax.h"
 #include <torch/csrc/autograd/autograd.h>
 
 namespace sparseloom {

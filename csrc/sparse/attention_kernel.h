@@ -1,6 +1,6 @@
 #pragma once
 
-#include <sparseloom/sparse/matmul_kernel.h>
+#include "csrc/sparse/matmul_kernel.h"
 
 namespace sparseloom {
 

@@ -1,8 +1,8 @@
 // Attention reads only a matrix's pattern, so it refuses values that say otherwise.
-#include <sparseloom/core/check.h>
-#include <sparseloom/core/launch.h>
-#include <sparseloom/core/op.h>
-#include <sparseloom/sparse/ops.h>
+#include "csrc/core/check.h"
+#include "csrc/core/launch.h"
+#include "csrc/core/op.h"
+#include <sparseloom/ops.h>
 
 namespace sparseloom {
 namespace {

@@ -1,12 +1,12 @@
 #include <ATen/Parallel.h>
 #include <c10/util/safe_numerics.h>
-#include <sparseloom/core/launch.h>
-#include <sparseloom/core/op.h>
-#include <sparseloom/sparse/coalesce.h>
-#include <sparseloom/sparse/coalesce_kernel.h>
-#include <sparseloom/sparse/pattern_cache.h>
-#include <sparseloom/sparse/permute.h>
-#include <sparseloom/sparse/sum.h>
+#include "csrc/core/launch.h"
+#include "csrc/core/op.h"
+#include "csrc/sparse/coalesce.h"
+#include "csrc/sparse/coalesce_kernel.h"
+#include "csrc/sparse/pattern_cache.h"
+#include "csrc/sparse/permute.h"
+#include "csrc/sparse/sum.h"
 
 namespace sparseloom {
 namespace {

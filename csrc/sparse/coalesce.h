@@ -1,8 +1,8 @@
 // From coordinates in any order to a matrix.
 #pragma once
 
-#include <sparseloom/core/check.h>
-#include <sparseloom/sparse/csr.h>
+#include "csrc/core/check.h"
+#include <sparseloom/csr.h>
 
 namespace sparseloom {
 

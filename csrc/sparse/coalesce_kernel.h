@@ -1,6 +1,6 @@
 #pragma once
 
-#include <sparseloom/core/kernel.h>
+#include "csrc/core/kernel.h"
 
 #include <algorithm>
 #include <bit>

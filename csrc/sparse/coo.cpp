@@ -1,12 +1,12 @@
 #include <c10/util/safe_numerics.h>
-#include <sparseloom/core/launch.h>
-#include <sparseloom/core/op.h>
-#include <sparseloom/sparse/coo.h>
-#include <sparseloom/sparse/mul.h>
-#include <sparseloom/sparse/permute.h>
-#include <sparseloom/sparse/softmax.h>
-#include <sparseloom/sparse/transpose.h>
-#include <sparseloom/sparse/union.h>
+#include "csrc/core/launch.h"
+#include "csrc/core/op.h"
+#include "csrc/sparse/coo.h"
+#include "csrc/sparse/mul.h"
+#include "csrc/sparse/permute.h"
+#include "csrc/sparse/softmax.h"
+#include "csrc/sparse/transpose.h"
+#include "csrc/sparse/union.h"
 
 namespace sparseloom {
 namespace {

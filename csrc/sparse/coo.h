@@ -1,7 +1,7 @@
 // Ops on COO tensors of any rank. Their cost depends on the entries alone, never on the shape.
 #pragma once
 
-#include <sparseloom/sparse/merge.h>
+#include "csrc/sparse/merge.h"
 
 namespace sparseloom {
 

@@ -1,9 +1,9 @@
-#include <sparseloom/core/op.h>
-#include <sparseloom/sparse/coalesce.h>
-#include <sparseloom/sparse/csr.h>
-#include <sparseloom/sparse/entries.h>
-#include <sparseloom/sparse/permute.h>
-#include <sparseloom/sparse/transpose.h>
+#include "csrc/core/op.h"
+#include "csrc/sparse/coalesce.h"
+#include <sparseloom/csr.h>
+#include "csrc/sparse/entries.h"
+#include "csrc/sparse/permute.h"
+#include "csrc/sparse/transpose.h"
 
 namespace sparseloom {
 

@@ -1,11 +1,11 @@
-#include <sparseloom/core/launch.h>
-#include <sparseloom/sparse/edge_scores.h>
-#include <sparseloom/sparse/edge_scores_kernel.h>
-#include <sparseloom/sparse/entries.h>
-#include <sparseloom/sparse/ops.h>
-#include <sparseloom/sparse/pattern_cache.h>
-#include <sparseloom/sparse/pattern_op.h>
-#include <sparseloom/sparse/sum.h>
+#include "csrc/core/launch.h"
+#include "csrc/sparse/edge_scores.h"
+#include "csrc/sparse/edge_scores_kernel.h"
+#include "csrc/sparse/entries.h"
+#include <sparseloom/ops.h>
+#include "csrc/sparse/pattern_cache.h"
+#include "csrc/sparse/pattern_op.h"
+#include "csrc/sparse/sum.h"
 
 namespace sparseloom {
 namespace {

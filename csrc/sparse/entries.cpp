@@ -1,7 +1,7 @@
-#include <sparseloom/core/launch.h>
-#include <sparseloom/core/op.h>
-#include <sparseloom/sparse/entries.h>
-#include <sparseloom/sparse/pattern_cache.h>
+#include "csrc/core/launch.h"
+#include "csrc/core/op.h"
+#include "csrc/sparse/entries.h"
+#include "csrc/sparse/pattern_cache.h"
 
 namespace sparseloom {
 namespace {

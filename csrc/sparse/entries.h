@@ -1,7 +1,7 @@
 // Moves data between entries and rows in plain torch ops. Composed twins are built from these.
 #pragma once
 
-#include <sparseloom/sparse/operands.h>
+#include "csrc/sparse/operands.h"
 
 namespace sparseloom {
 

@@ -1,6 +1,6 @@
 #include <ATen/OpMathType.h>
-#include <sparseloom/core/op.h>
-#include <sparseloom/sparse/factor.h>
+#include "csrc/core/op.h"
+#include "csrc/sparse/factor.h"
 
 namespace sparseloom {
 namespace {

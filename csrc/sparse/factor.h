@@ -1,7 +1,7 @@
 // Numbers that values are multiplied by: `b` in mul, `alpha` and `beta` in add.
 #pragma once
 
-#include <sparseloom/sparse/operands.h>
+#include "csrc/sparse/operands.h"
 
 namespace sparseloom {
 

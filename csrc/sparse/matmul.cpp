@@ -1,11 +1,11 @@
-#include <sparseloom/core/launch.h>
-#include <sparseloom/sparse/entries.h>
-#include <sparseloom/sparse/matmul.h>
-#include <sparseloom/sparse/matmul_kernel.h>
-#include <sparseloom/sparse/ops.h>
-#include <sparseloom/sparse/pattern_cache.h>
-#include <sparseloom/sparse/pattern_op.h>
-#include <sparseloom/sparse/sampled_matmul.h>
+#include "csrc/core/launch.h"
+#include "csrc/sparse/entries.h"
+#include "csrc/sparse/matmul.h"
+#include "csrc/sparse/matmul_kernel.h"
+#include <sparseloom/ops.h>
+#include "csrc/sparse/pattern_cache.h"
+#include "csrc/sparse/pattern_op.h"
+#include "csrc/sparse/sampled_matmul.h"
 
 namespace sparseloom {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <sparseloom/sparse/pattern_kernel.h>
+#include "csrc/sparse/pattern_kernel.h"
 
 namespace sparseloom {
 

@@ -1,11 +1,11 @@
 // Add, maximum and minimum: one op that replays a union's plan on the values.
-#include <sparseloom/core/launch.h>
-#include <sparseloom/core/op.h>
-#include <sparseloom/sparse/entries.h>
-#include <sparseloom/sparse/factor.h>
-#include <sparseloom/sparse/merge.h>
-#include <sparseloom/sparse/ops.h>
-#include <sparseloom/sparse/union.h>
+#include "csrc/core/launch.h"
+#include "csrc/core/op.h"
+#include "csrc/sparse/entries.h"
+#include "csrc/sparse/factor.h"
+#include "csrc/sparse/merge.h"
+#include <sparseloom/ops.h>
+#include "csrc/sparse/union.h"
 
 namespace sparseloom {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <sparseloom/sparse/csr.h>
-#include <sparseloom/sparse/merge_kernel.h>
+#include <sparseloom/csr.h>
+#include "csrc/sparse/merge_kernel.h"
 
 namespace sparseloom {
 

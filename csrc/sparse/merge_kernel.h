@@ -1,7 +1,7 @@
 // Replays a union's plan on values.
 #pragma once
 
-#include <sparseloom/sparse/union_kernel.h>
+#include "csrc/sparse/union_kernel.h"
 
 namespace sparseloom {
 

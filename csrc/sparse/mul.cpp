@@ -1,12 +1,12 @@
-#include <sparseloom/core/launch.h>
-#include <sparseloom/core/op.h>
-#include <sparseloom/sparse/edge_scores.h>
-#include <sparseloom/sparse/entries.h>
-#include <sparseloom/sparse/factor.h>
-#include <sparseloom/sparse/mul.h>
-#include <sparseloom/sparse/mul_kernel.h>
-#include <sparseloom/sparse/ops.h>
-#include <sparseloom/sparse/pattern_cache.h>
+#include "csrc/core/launch.h"
+#include "csrc/core/op.h"
+#include "csrc/sparse/edge_scores.h"
+#include "csrc/sparse/entries.h"
+#include "csrc/sparse/factor.h"
+#include "csrc/sparse/mul.h"
+#include "csrc/sparse/mul_kernel.h"
+#include <sparseloom/ops.h>
+#include "csrc/sparse/pattern_cache.h"
 
 namespace sparseloom {
 namespace {

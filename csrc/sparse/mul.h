@@ -1,6 +1,6 @@
 #pragma once
 
-#include <sparseloom/sparse/csr.h>
+#include <sparseloom/csr.h>
 
 namespace sparseloom {
 

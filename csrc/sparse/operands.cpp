@@ -1,8 +1,8 @@
 #include <ATen/OpMathType.h>
 #include <ATen/autocast_mode.h>
 #include <c10/util/safe_numerics.h>
-#include <sparseloom/core/launch.h>
-#include <sparseloom/sparse/operands.h>
+#include "csrc/core/launch.h"
+#include "csrc/sparse/operands.h"
 
 namespace sparseloom {
 namespace {

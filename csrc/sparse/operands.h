@@ -2,8 +2,8 @@
 // of it works on symbolic sizes.
 #pragma once
 
-#include <sparseloom/core/check.h>
-#include <sparseloom/sparse/pattern.h>
+#include "csrc/core/check.h"
+#include <sparseloom/pattern.h>
 
 namespace sparseloom {
 

@@ -1,6 +1,6 @@
-#include <sparseloom/sparse/entries.h>
-#include <sparseloom/sparse/pattern_cache.h>
-#include <sparseloom/sparse/pattern_op.h>
+#include "csrc/sparse/entries.h"
+#include "csrc/sparse/pattern_cache.h"
+#include "csrc/sparse/pattern_op.h"
 
 namespace sparseloom {
 namespace {

@@ -1,7 +1,7 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
-#include <sparseloom/core/launch.h>
-#include <sparseloom/sparse/pattern_cache.h>
+#include "csrc/core/launch.h"
+#include "csrc/sparse/pattern_cache.h"
 
 #include <algorithm>
 

@@ -8,11 +8,11 @@
 // tensor; when traced, the functions in transpose.h and union.h give copies.
 #pragma once
 
-#include <sparseloom/core/check.h>
-#include <sparseloom/sparse/pattern.h>
-#include <sparseloom/sparse/pattern_kernel.h>
-#include <sparseloom/sparse/transpose.h>
-#include <sparseloom/sparse/union.h>
+#include "csrc/core/check.h"
+#include <sparseloom/pattern.h>
+#include "csrc/sparse/pattern_kernel.h"
+#include "csrc/sparse/transpose.h"
+#include "csrc/sparse/union.h"
 
 #include <atomic>
 #include <list>

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <sparseloom/core/check_kernel.h>
-#include <sparseloom/core/kernel.h>
+#include "csrc/core/check_kernel.h"
+#include "csrc/core/kernel.h"
 
 namespace sparseloom {
 

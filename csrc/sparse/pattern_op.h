@@ -1,8 +1,8 @@
 // Ops whose first argument is a pattern. It crosses the dispatcher as `crow, col, shape`.
 #pragma once
 
-#include <sparseloom/core/op.h>
-#include <sparseloom/sparse/operands.h>
+#include "csrc/core/op.h"
+#include "csrc/sparse/operands.h"
 
 #define SPARSELOOM_PATTERN_SCHEMA "(Tensor crow, Tensor col, SymInt[] shape"
 

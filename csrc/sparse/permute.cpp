@@ -1,7 +1,7 @@
-#include <sparseloom/core/launch.h>
-#include <sparseloom/core/op.h>
-#include <sparseloom/sparse/permute.h>
-#include <sparseloom/sparse/permute_kernel.h>
+#include "csrc/core/launch.h"
+#include "csrc/core/op.h"
+#include "csrc/sparse/permute.h"
+#include "csrc/sparse/permute_kernel.h"
 
 namespace sparseloom {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <sparseloom/sparse/pattern.h>
+#include <sparseloom/pattern.h>
 
 namespace sparseloom {
 

@@ -1,9 +1,9 @@
 // Softmax within groups that are named by an index, with PyTorch Geometric's signature.
-#include <sparseloom/core/op.h>
-#include <sparseloom/sparse/ops.h>
-#include <sparseloom/sparse/permute.h>
-#include <sparseloom/sparse/softmax.h>
-#include <sparseloom/sparse/transpose.h>
+#include "csrc/core/op.h"
+#include <sparseloom/ops.h>
+#include "csrc/sparse/permute.h"
+#include "csrc/sparse/softmax.h"
+#include "csrc/sparse/transpose.h"
 
 namespace sparseloom {
 namespace {

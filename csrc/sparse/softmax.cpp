@@ -1,11 +1,11 @@
-#include <sparseloom/core/launch.h>
-#include <sparseloom/core/op.h>
-#include <sparseloom/sparse/entries.h>
-#include <sparseloom/sparse/ops.h>
-#include <sparseloom/sparse/pattern_cache.h>
-#include <sparseloom/sparse/permute.h>
-#include <sparseloom/sparse/softmax.h>
-#include <sparseloom/sparse/softmax_kernel.h>
+#include "csrc/core/launch.h"
+#include "csrc/core/op.h"
+#include "csrc/sparse/entries.h"
+#include <sparseloom/ops.h>
+#include "csrc/sparse/pattern_cache.h"
+#include "csrc/sparse/permute.h"
+#include "csrc/sparse/softmax.h"
+#include "csrc/sparse/softmax_kernel.h"
 
 namespace sparseloom {
 namespace {

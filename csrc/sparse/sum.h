@@ -1,6 +1,6 @@
 #pragma once
 
-#include <sparseloom/sparse/operands.h>
+#include "csrc/sparse/operands.h"
 
 namespace sparseloom {
 

@@ -1,11 +1,11 @@
 // Conversions to and from torch.sparse tensors, whose gradients stay sparse, and the ops that take
 // COO tensors of any rank.
-#include <sparseloom/core/op.h>
-#include <sparseloom/sparse/coo.h>
-#include <sparseloom/sparse/entries.h>
-#include <sparseloom/sparse/factor.h>
-#include <sparseloom/sparse/pattern_op.h>
-#include <sparseloom/sparse/union.h>
+#include "csrc/core/op.h"
+#include "csrc/sparse/coo.h"
+#include "csrc/sparse/entries.h"
+#include "csrc/sparse/factor.h"
+#include "csrc/sparse/pattern_op.h"
+#include "csrc/sparse/union.h"
 
 namespace sparseloom {
 namespace {

@@ -1,8 +1,8 @@
 #include <ATen/Parallel.h>
 #include <c10/util/safe_numerics.h>
-#include <sparseloom/core/launch.h>
-#include <sparseloom/sparse/pattern_cache.h>
-#include <sparseloom/sparse/pattern_op.h>
+#include "csrc/core/launch.h"
+#include "csrc/sparse/pattern_cache.h"
+#include "csrc/sparse/pattern_op.h"
 
 namespace sparseloom {
 namespace {

@@ -1,7 +1,7 @@
-#include <sparseloom/core/launch.h>
-#include <sparseloom/sparse/merge.h>
-#include <sparseloom/sparse/pattern_cache.h>
-#include <sparseloom/sparse/pattern_op.h>
+#include "csrc/core/launch.h"
+#include "csrc/sparse/merge.h"
+#include "csrc/sparse/pattern_cache.h"
+#include "csrc/sparse/pattern_op.h"
 
 namespace sparseloom {
 namespace {

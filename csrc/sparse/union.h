@@ -1,7 +1,7 @@
 // What two patterns of one shape have together. Each is computed once for a pair of patterns.
 #pragma once
 
-#include <sparseloom/sparse/pattern.h>
+#include <sparseloom/pattern.h>
 
 #include <optional>
 

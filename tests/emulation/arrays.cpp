@@ -1,7 +1,7 @@
 #include "arrays.h"
 
 #include <random>
-#include <sparseloom/core/cuda/dtype.cuh>
+#include "csrc/core/cuda/dtype.cuh"
 
 namespace sparseloom::testing {
 namespace {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include <gtest/gtest.h>
-#include <sparseloom/core/kernel.h>
+#include "csrc/core/kernel.h"
 
 #include <algorithm>
 #include <cstddef>

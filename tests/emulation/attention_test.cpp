@@ -1,4 +1,4 @@
-#include <sparseloom/sparse/attention_kernel.h>
+#include "csrc/sparse/attention_kernel.h"
 
 #include "patterns.h"
 

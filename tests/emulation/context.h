@@ -1,6 +1,6 @@
 #pragma once
 
-#include <sparseloom/core/cuda/context.h>
+#include "csrc/core/cuda/context.h"
 
 #include <vector>
 

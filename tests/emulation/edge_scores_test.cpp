@@ -1,4 +1,4 @@
-#include <sparseloom/sparse/edge_scores_kernel.h>
+#include "csrc/sparse/edge_scores_kernel.h"
 
 #include "patterns.h"
 

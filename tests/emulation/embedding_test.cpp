@@ -1,4 +1,4 @@
-#include <sparseloom/embedding/update_kernel.h>
+#include "csrc/embedding/update/update_kernel.h"
 
 #include <algorithm>
 #include <deque>

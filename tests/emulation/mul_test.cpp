@@ -1,4 +1,4 @@
-#include <sparseloom/sparse/mul_kernel.h>
+#include "csrc/sparse/mul_kernel.h"
 
 #include "patterns.h"
 

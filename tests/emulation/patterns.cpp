@@ -1,7 +1,7 @@
 #include "patterns.h"
 
 #include <numeric>
-#include <sparseloom/sparse/cuda/rows.cuh>
+#include "csrc/sparse/cuda/rows.cuh"
 
 namespace sparseloom::testing {
 

@@ -1,7 +1,7 @@
 // Patterns whose rows reach every strategy of the kernels.
 #pragma once
 
-#include <sparseloom/sparse/pattern_kernel.h>
+#include "csrc/sparse/pattern_kernel.h"
 
 #include "compare.h"
 

@@ -1,4 +1,4 @@
-#include <sparseloom/sparse/cuda/rows.cuh>
+#include "csrc/sparse/cuda/rows.cuh"
 
 #include "patterns.h"
 

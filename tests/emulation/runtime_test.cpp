@@ -1,6 +1,6 @@
 // How the host raises deferred faults, against the stand-ins for CUDA and for torch's streams.
-#include <sparseloom/core/cuda/runtime.h>
-#include <sparseloom/sparse/sum_kernel.h>
+#include "csrc/core/cuda/runtime.h"
+#include "csrc/sparse/sum_kernel.h"
 
 #include "arrays.h"
 #include "context.h"

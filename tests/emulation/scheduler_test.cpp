@@ -1,6 +1,6 @@
 // The emulation itself must notice the mistakes that it is there to catch.
 #include <numeric>
-#include <sparseloom/core/cuda/reduce.cuh>
+#include "csrc/core/cuda/reduce.cuh"
 
 #include "arrays.h"
 #include "context.h"

@@ -1,6 +1,6 @@
-#include <sparseloom/sparse/softmax_kernel.h>
+#include "csrc/sparse/softmax_kernel.h"
 
-#include <sparseloom/sparse/cuda/window.cuh>
+#include "csrc/sparse/cuda/window.cuh"
 
 #include "patterns.h"
 

@@ -1,4 +1,4 @@
-#include <sparseloom/sparse/sum_kernel.h>
+#include "csrc/sparse/sum_kernel.h"
 
 #include "patterns.h"
 

@@ -1,5 +1,5 @@
 // Planning a union, and replaying the plan.
-#include <sparseloom/sparse/merge_kernel.h>
+#include "csrc/sparse/merge_kernel.h"
 
 #include "patterns.h"
 

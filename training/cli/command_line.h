@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "training/distributed/ranks.h"
+#include "training/model/ranks.h"
 
 namespace sparseloom::training {
 

@@ -9,13 +9,13 @@
 #include <nlohmann/json.hpp>
 
 #include "training/config/load.h"
-#include "training/data/init.h"
+#include "training/init/init.h"
 #include "training/data/preview.h"
-#include "training/loop/check.h"
-#include "training/loop/predictor.h"
-#include "training/loop/settings.h"
+#include "training/train/check.h"
+#include "training/serve/predictor.h"
+#include "training/train/settings.h"
 #include "training/loop/spin_governor.h"
-#include "training/loop/train.h"
+#include "training/train/train.h"
 
 namespace sparseloom::training {
 namespace {

@@ -8,8 +8,8 @@
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include "training/cli/commands.h"
-#include "training/distributed/watchdog.h"
-#include "training/loop/predictor.h"
+#include "training/train/watchdog.h"
+#include "training/serve/predictor.h"
 
 struct sparseloom_run {
   sparseloom::training::Predictor predictor;

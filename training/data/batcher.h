@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "training/data/cache.h"
-#include "training/data/hash.h"
+#include "training/io/storage/hash.h"
 
 namespace sparseloom::training {
 

@@ -2,7 +2,7 @@
 // and a pass over that file applies it.
 #include "training/data/cache.h"
 
-#include "training/data/files/paths.h"
+#include "training/io/tables/paths.h"
 #include "training/data/graph.h"
 #include "training/data/held_out_files.h"
 #include "training/data/learner.h"

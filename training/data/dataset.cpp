@@ -7,7 +7,7 @@
 #include <algorithm>
 
 #include "training/data/batcher.h"
-#include "training/data/files/partitions.h"
+#include "training/io/tables/partitions.h"
 #include "training/data/graph.h"
 #include "training/data/pretrained_file.h"
 #include "training/data/splitter.h"

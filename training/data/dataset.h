@@ -8,7 +8,7 @@
 #include "training/config/node.h"
 #include "training/data/batch.h"
 #include "training/data/cache_options.h"
-#include "training/data/files/paths.h"
+#include "training/io/tables/paths.h"
 #include "training/data/schema.h"
 
 namespace sparseloom::training {

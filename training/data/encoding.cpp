@@ -4,8 +4,8 @@
 
 #include "training/config/load.h"
 #include "training/data/statistics.h"
-#include "training/data/values/date.h"
-#include "training/data/values/words.h"
+#include "training/io/values/date.h"
+#include "training/io/values/words.h"
 
 namespace sparseloom::training {
 namespace {

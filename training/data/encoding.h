@@ -1,7 +1,7 @@
 // What is learned from the training rows.
 #pragma once
 
-#include "training/data/record_file.h"
+#include "training/io/storage/record_file.h"
 #include "training/data/rows.h"
 #include "training/data/spec.h"
 #include "training/data/vocabulary.h"

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "training/data/files/paths.h"
+#include "training/io/tables/paths.h"
 #include "training/data/values/ids.h"
-#include "training/data/values/words.h"
+#include "training/io/values/words.h"
 
 namespace sparseloom::training {
 namespace {

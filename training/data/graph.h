@@ -2,7 +2,7 @@
 #pragma once
 
 #include "training/data/encoding.h"
-#include "training/data/files/text.h"
+#include "training/io/tables/text.h"
 
 namespace sparseloom::training {
 

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "training/data/files/paths.h"
+#include "training/io/tables/paths.h"
 #include "training/data/labels.h"
 
 namespace sparseloom::training {

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "training/data/values/ids.h"
-#include "training/data/values/words.h"
+#include "training/io/values/words.h"
 
 namespace sparseloom::training {
 namespace {

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "training/data/graph.h"
-#include "training/data/values/words.h"
+#include "training/io/values/words.h"
 
 namespace sparseloom::training {
 namespace {

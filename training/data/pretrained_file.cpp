@@ -1,7 +1,7 @@
 #include "training/data/pretrained_file.h"
 
 #include "training/data/values/ids.h"
-#include "training/data/values/words.h"
+#include "training/io/values/words.h"
 
 namespace sparseloom::training {
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "training/data/files/table.h"
+#include "training/io/tables/table.h"
 
 namespace sparseloom::training {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "training/data/files/table.h"
+#include "training/io/tables/table.h"
 #include "training/data/schema.h"
 
 namespace sparseloom::training {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "training/data/values/date.h"
+#include "training/io/values/date.h"
 #include "training/data/values/ids.h"
 #include "training/data/vocabulary.h"
 

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "training/config/node.h"
-#include "training/data/files/table.h"
+#include "training/io/tables/table.h"
 #include "training/data/schema.h"
 #include "training/data/values/quantities.h"
 

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "training/data/hash.h"
+#include "training/io/storage/hash.h"
 #include "training/data/parser.h"
 
 namespace sparseloom::training {

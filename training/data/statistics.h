@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "training/data/hash.h"
+#include "training/io/storage/hash.h"
 
 namespace sparseloom::training {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "training/data/hash.h"
+#include "training/io/storage/hash.h"
 
 namespace sparseloom::training {
 namespace {

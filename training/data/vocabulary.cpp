@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "training/config/error.h"
-#include "training/data/hash.h"
+#include "training/io/storage/hash.h"
 
 namespace sparseloom::training {
 namespace {

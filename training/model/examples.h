@@ -1,12 +1,12 @@
 // Batches and graphs in the one form that a model takes.
 #pragma once
 
-#include <sparseloom/sparse/csr.h>
+#include <sparseloom/csr.h>
 
 #include <functional>
 
 #include "training/data/dataset.h"
-#include "training/distributed/ranks.h"
+#include "training/model/ranks.h"
 
 namespace sparseloom::training {
 

@@ -1,6 +1,6 @@
 #include "training/model/inputs.h"
 
-#include "training/layers/common.h"
+#include "training/model/layers/common.h"
 
 namespace sparseloom::training {
 namespace {

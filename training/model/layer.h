@@ -3,7 +3,7 @@
 #pragma once
 
 #include <ATen/ATen.h>
-#include <sparseloom/sparse/ops.h>
+#include <sparseloom/ops.h>
 
 #include <functional>
 

@@ -1,6 +1,6 @@
 #include "training/model/memory.h"
 
-#include <sparseloom/core/format.h>
+#include <sparseloom/detail/format.h>
 #include <sys/resource.h>
 #include <unistd.h>
 

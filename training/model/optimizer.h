@@ -1,6 +1,6 @@
 #pragma once
 
-#include <sparseloom/embedding/embedding.h>
+#include <sparseloom/embedding.h>
 
 #include "training/config/node.h"
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <sparseloom/embedding/embedding.h>
+#include <sparseloom/embedding.h>
 
-#include "training/distributed/gradient_buckets.h"
+#include "training/model/gradient_buckets.h"
 
 namespace sparseloom::training {
 

@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "training/model/optimizer.h"
-#include "training/run/files.h"
+#include "training/io/storage/files.h"
 
 namespace sparseloom::training {
 namespace {

@@ -1,13 +1,13 @@
 // From a config's `tables` to the embedding engine's settings.
 #pragma once
 
-#include <sparseloom/embedding/config.h>
+#include <sparseloom/table_config.h>
 
 #include <filesystem>
 
 #include "training/config/node.h"
 #include "training/data/dataset.h"
-#include "training/distributed/ranks.h"
+#include "training/model/ranks.h"
 
 namespace sparseloom::training {
 

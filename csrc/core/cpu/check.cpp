@@ -1,10 +1,10 @@
 // Each check first counts faults in loops that vectorise, and searches only if there is one.
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
-#include <sparseloom/core/check_kernel.h>
-#include <sparseloom/core/cpu/isa.h>
-#include <sparseloom/core/dispatch.h>
-#include <sparseloom/core/parallel.h>
+#include "csrc/core/check_kernel.h"
+#include "csrc/core/cpu/isa.h"
+#include "csrc/core/dispatch.h"
+#include "csrc/core/parallel.h"
 
 #include <algorithm>
 #include <atomic>

@@ -3,7 +3,7 @@
 // baseline. For the same reason they have no static initialisers.
 #pragma once
 
-#include <sparseloom/core/kernel.h>
+#include "csrc/core/kernel.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

@@ -1,7 +1,7 @@
 // Elementwise loops that are vectorised for every dtype.
 #pragma once
 
-#include <sparseloom/core/cpu/vec.h>
+#include "csrc/core/cpu/vec.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

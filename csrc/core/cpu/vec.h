@@ -4,8 +4,8 @@
 #include <ATen/OpMathType.h>
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
-#include <sparseloom/core/cpu/isa.h>
-#include <sparseloom/core/dispatch.h>
+#include "csrc/core/cpu/isa.h"
+#include "csrc/core/dispatch.h"
 
 #include <algorithm>
 #include <array>

@@ -1,6 +1,6 @@
 // One probe for each position, numbered in the order in which the CPU looks for faults.
-#include <sparseloom/core/cuda/dtype.cuh>
-#include <sparseloom/core/cuda/fault.cuh>
+#include "csrc/core/cuda/dtype.cuh"
+#include "csrc/core/cuda/fault.cuh"
 
 namespace sparseloom {
 namespace cuda {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cuda_runtime.h>
-#include <sparseloom/core/check_kernel.h>
+#include "csrc/core/check_kernel.h"
 
 #include <cstddef>
 #include <stdexcept>

@@ -1,5 +1,5 @@
 // The only file that includes CUB, which is slow to compile.
-#include <sparseloom/core/cuda/context.h>
+#include "csrc/core/cuda/context.h"
 
 #include <algorithm>
 #include <cub/device/device_radix_sort.cuh>

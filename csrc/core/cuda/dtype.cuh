@@ -3,8 +3,8 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#include <sparseloom/core/cuda/context.h>
-#include <sparseloom/core/dispatch.h>
+#include "csrc/core/cuda/context.h"
+#include "csrc/core/dispatch.h"
 
 #include <cmath>
 #include <limits>

@@ -1,7 +1,7 @@
 // How kernels report bad indices. `slot` is the `Fault*` that `raise_faults` handed out.
 #pragma once
 
-#include <sparseloom/core/cuda/launch.cuh>
+#include "csrc/core/cuda/launch.cuh"
 
 namespace sparseloom::cuda {
 namespace detail {

@@ -5,7 +5,7 @@
 // whose checks were queued before it in the same op.
 #pragma once
 
-#include <sparseloom/core/cuda/context.h>
+#include "csrc/core/cuda/context.h"
 
 #include <algorithm>
 #include <bit>

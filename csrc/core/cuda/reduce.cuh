@@ -1,7 +1,7 @@
 // Reductions in a fixed order, which is what makes results deterministic.
 #pragma once
 
-#include <sparseloom/core/cuda/launch.cuh>
+#include "csrc/core/cuda/launch.cuh"
 
 #include <array>
 #include <cmath>

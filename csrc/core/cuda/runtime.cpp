@@ -1,8 +1,8 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
-#include <sparseloom/core/check.h>
-#include <sparseloom/core/cuda/context.h>
-#include <sparseloom/core/cuda/runtime.h>
+#include "csrc/core/check.h"
+#include "csrc/core/cuda/context.h"
+#include "csrc/core/cuda/runtime.h"
 #include <unistd.h>
 
 #include <algorithm>

@@ -3,7 +3,7 @@
 
 #include <c10/core/Device.h>
 #include <c10/util/FunctionRef.h>
-#include <sparseloom/core/check_kernel.h>
+#include "csrc/core/check_kernel.h"
 
 #include <optional>
 #include <string>

@@ -1,11 +1,11 @@
 // An entry is packed into one word, and dealt into a bucket by the top bits of its row. Each bucket
 // is then sorted by counting, within the cache. So only the dealing writes to memory at random, and
 // that in few enough streams for the cache to join them into whole lines.
-#include <sparseloom/core/cpu/in_fours.h>
-#include <sparseloom/core/cpu/isa.h>
-#include <sparseloom/core/parallel.h>
-#include <sparseloom/core/scratch.h>
-#include <sparseloom/sparse/coalesce_kernel.h>
+#include "csrc/core/cpu/in_fours.h"
+#include "csrc/core/cpu/isa.h"
+#include "csrc/core/parallel.h"
+#include "csrc/core/scratch.h"
+#include "csrc/sparse/coalesce_kernel.h"
 
 #include <algorithm>
 #include <array>

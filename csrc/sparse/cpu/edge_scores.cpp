@@ -1,7 +1,7 @@
 // The result is [nnz, heads]. Each thread takes whole rows.
-#include <sparseloom/core/cpu/vec.h>
-#include <sparseloom/core/parallel.h>
-#include <sparseloom/sparse/edge_scores_kernel.h>
+#include "csrc/core/cpu/vec.h"
+#include "csrc/core/parallel.h"
+#include "csrc/sparse/edge_scores_kernel.h"
 
 #include <vector>
 

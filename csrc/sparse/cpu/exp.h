@@ -1,6 +1,6 @@
 #pragma once
 
-#include <sparseloom/core/cpu/vec.h>
+#include "csrc/core/cpu/vec.h"
 
 #include <limits>
 #include <numbers>

@@ -5,7 +5,7 @@
 // keeps a tile of up to eight vectors in registers, and the first prefetches it for later entries.
 #pragma once
 
-#include <sparseloom/sparse/cpu/head_groups.h>
+#include "csrc/sparse/cpu/head_groups.h"
 
 #include <cstring>
 #include <utility>

@@ -5,11 +5,11 @@
 // would all compete for a part of the cache's sets.
 #pragma once
 
-#include <sparseloom/core/cpu/vec.h>
-#include <sparseloom/core/parallel.h>
-#include <sparseloom/core/random.h>
-#include <sparseloom/core/scratch.h>
-#include <sparseloom/sparse/pattern_kernel.h>
+#include "csrc/core/cpu/vec.h"
+#include "csrc/core/parallel.h"
+#include <sparseloom/detail/random.h>
+#include "csrc/core/scratch.h"
+#include "csrc/sparse/pattern_kernel.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

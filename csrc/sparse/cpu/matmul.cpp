@@ -1,4 +1,4 @@
-#include <sparseloom/sparse/cpu/matmul.h>
+#include "csrc/sparse/cpu/matmul.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

@@ -1,8 +1,8 @@
 // Each thread takes whole rows of the result; see gather.h for the work within a row.
 #pragma once
 
-#include <sparseloom/sparse/cpu/gather.h>
-#include <sparseloom/sparse/matmul_kernel.h>
+#include "csrc/sparse/cpu/gather.h"
+#include "csrc/sparse/matmul_kernel.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

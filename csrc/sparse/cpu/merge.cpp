@@ -1,10 +1,10 @@
 // Threads take equal ranges of the plan's blocks. With few heads, a block's inputs are spread into
 // two arrays of 64 entries with zeros in the gaps, and combining those is a plain vector loop.
 // Backward compresses the gradient to each side's entries, and has such a loop too.
-#include <sparseloom/core/cpu/map.h>
-#include <sparseloom/core/parallel.h>
-#include <sparseloom/sparse/cpu/spread.h>
-#include <sparseloom/sparse/merge_kernel.h>
+#include "csrc/core/cpu/map.h"
+#include "csrc/core/parallel.h"
+#include "csrc/sparse/cpu/spread.h"
+#include "csrc/sparse/merge_kernel.h"
 
 #include <bit>
 #include <cmath>

@@ -1,7 +1,7 @@
 // Threads take equal ranges of the flat [nnz, heads] values, whatever runs those cross.
-#include <sparseloom/core/cpu/map.h>
-#include <sparseloom/core/parallel.h>
-#include <sparseloom/sparse/mul_kernel.h>
+#include "csrc/core/cpu/map.h"
+#include "csrc/core/parallel.h"
+#include "csrc/sparse/mul_kernel.h"
 
 #include <ranges>
 #include <vector>

@@ -1,6 +1,6 @@
-#include <sparseloom/core/cpu/isa.h>
-#include <sparseloom/core/parallel.h>
-#include <sparseloom/sparse/pattern_kernel.h>
+#include "csrc/core/cpu/isa.h"
+#include "csrc/core/parallel.h"
+#include "csrc/sparse/pattern_kernel.h"
 
 #include <algorithm>
 

@@ -1,8 +1,8 @@
 // Threads take equal ranges of the order. The usual sizes of an entry are copied without a call.
 #include <c10/macros/Macros.h>
-#include <sparseloom/core/cpu/isa.h>
-#include <sparseloom/core/parallel.h>
-#include <sparseloom/sparse/permute_kernel.h>
+#include "csrc/core/cpu/isa.h"
+#include "csrc/core/parallel.h"
+#include "csrc/sparse/permute_kernel.h"
 
 #include <algorithm>
 #include <cstring>

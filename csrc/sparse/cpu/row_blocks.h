@@ -6,8 +6,8 @@
 // after it, or of a 16-bit type, goes through padded buffers.
 #pragma once
 
-#include <sparseloom/core/parallel.h>
-#include <sparseloom/sparse/cpu/exp.h>
+#include "csrc/core/parallel.h"
+#include "csrc/sparse/cpu/exp.h"
 
 #include <cstring>
 #include <utility>

@@ -1,6 +1,6 @@
 // Each thread takes whole rows; see gather.h for the work within a row.
-#include <sparseloom/sparse/cpu/gather.h>
-#include <sparseloom/sparse/sampled_matmul_kernel.h>
+#include "csrc/sparse/cpu/gather.h"
+#include "csrc/sparse/sampled_matmul_kernel.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

@@ -1,6 +1,6 @@
 // The arithmetic of the softmax; see row_blocks.h for how it reaches the rows.
-#include <sparseloom/sparse/cpu/row_blocks.h>
-#include <sparseloom/sparse/softmax_kernel.h>
+#include "csrc/sparse/cpu/row_blocks.h"
+#include "csrc/sparse/softmax_kernel.h"
 
 #include <cmath>
 

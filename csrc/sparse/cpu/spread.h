@@ -1,8 +1,8 @@
 // Moves elements between a side of a union, where they are consecutive, and a block of the union.
 #pragma once
 
-#include <sparseloom/core/cpu/vec.h>
-#include <sparseloom/sparse/union_kernel.h>
+#include "csrc/core/cpu/vec.h"
+#include "csrc/sparse/union_kernel.h"
 
 #include <bit>
 #include <cstring>

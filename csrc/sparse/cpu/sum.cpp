@@ -1,7 +1,7 @@
 // Values are [nnz, heads]. Each thread takes whole rows. Floats are added in float64.
-#include <sparseloom/core/cpu/vec.h>
-#include <sparseloom/core/parallel.h>
-#include <sparseloom/sparse/sum_kernel.h>
+#include "csrc/core/cpu/vec.h"
+#include "csrc/core/parallel.h"
+#include "csrc/sparse/sum_kernel.h"
 
 #include <bit>
 

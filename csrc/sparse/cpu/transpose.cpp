@@ -2,9 +2,9 @@
 // Its time goes into writes at random, so each entry makes one, of its row and its position at
 // once.
 #include <c10/macros/Macros.h>
-#include <sparseloom/core/cpu/isa.h>
-#include <sparseloom/core/parallel.h>
-#include <sparseloom/sparse/pattern_kernel.h>
+#include "csrc/core/cpu/isa.h"
+#include "csrc/core/parallel.h"
+#include "csrc/sparse/pattern_kernel.h"
 
 #include <algorithm>
 #include <bit>

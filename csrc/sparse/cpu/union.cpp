@@ -2,9 +2,9 @@
 // and long rows need no care. The lists are cut into pieces with equal numbers of entries. A merge
 // waits on its own last comparison, so each thread advances several pieces in turns.
 #include <c10/macros/Macros.h>
-#include <sparseloom/core/cpu/isa.h>
-#include <sparseloom/core/parallel.h>
-#include <sparseloom/sparse/union_kernel.h>
+#include "csrc/core/cpu/isa.h"
+#include "csrc/core/parallel.h"
+#include "csrc/sparse/union_kernel.h"
 
 #include <algorithm>
 #include <array>

@@ -1,9 +1,9 @@
 // See gather.cuh for how threads divide the work. Each slice of a team runs its own online softmax,
 // and the slices are rescaled to a common shift at the end.
-#include <sparseloom/sparse/attention_kernel.h>
+#include "csrc/sparse/attention_kernel.h"
 
 #include <numeric>
-#include <sparseloom/sparse/cuda/gather_rows.cuh>
+#include "csrc/sparse/cuda/gather_rows.cuh"
 
 namespace sparseloom {
 namespace cuda {

@@ -6,10 +6,10 @@
 // for memory once.
 #pragma once
 
-#include <sparseloom/sparse/pattern_kernel.h>
+#include "csrc/sparse/pattern_kernel.h"
 
 #include <array>
-#include <sparseloom/sparse/cuda/rows.cuh>
+#include "csrc/sparse/cuda/rows.cuh"
 
 namespace sparseloom::cuda {
 

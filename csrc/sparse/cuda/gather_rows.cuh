@@ -1,7 +1,7 @@
 // Picks the form of a kernel that gathers (gather.cuh), and runs it on every row.
 #pragma once
 
-#include <sparseloom/sparse/cuda/gather.cuh>
+#include "csrc/sparse/cuda/gather.cuh"
 
 namespace sparseloom::cuda {
 

@@ -4,9 +4,9 @@
 // block then takes that row as in rows.cuh.
 #pragma once
 
-#include <sparseloom/sparse/cuda/rows.cuh>
-#include <sparseloom/sparse/cuda/search.cuh>
-#include <sparseloom/sparse/cuda/window.cuh>
+#include "csrc/sparse/cuda/rows.cuh"
+#include "csrc/sparse/cuda/search.cuh"
+#include "csrc/sparse/cuda/window.cuh"
 
 namespace sparseloom::cuda {
 namespace detail {

@@ -1,7 +1,7 @@
 // See gather.cuh for how threads divide the work.
-#include <sparseloom/sparse/matmul_kernel.h>
+#include "csrc/sparse/matmul_kernel.h"
 
-#include <sparseloom/sparse/cuda/gather_rows.cuh>
+#include "csrc/sparse/cuda/gather_rows.cuh"
 
 namespace sparseloom {
 namespace cuda {

@@ -1,9 +1,9 @@
 // Neighbouring lanes take neighbouring heads, then neighbouring entries of the union, so both
 // inputs are read in order. Each thread takes several entries, whose loads are in flight together.
-#include <sparseloom/sparse/merge_kernel.h>
+#include "csrc/sparse/merge_kernel.h"
 
-#include <sparseloom/core/cuda/dtype.cuh>
-#include <sparseloom/core/cuda/reduce.cuh>
+#include "csrc/core/cuda/dtype.cuh"
+#include "csrc/core/cuda/reduce.cuh"
 
 namespace sparseloom {
 namespace cuda {

@@ -1,9 +1,9 @@
 // The values are one flat array, cut into equal tiles whatever the runs are. A block takes a tile.
-#include <sparseloom/sparse/mul_kernel.h>
+#include "csrc/sparse/mul_kernel.h"
 
-#include <sparseloom/core/cuda/dtype.cuh>
-#include <sparseloom/core/cuda/reduce.cuh>
-#include <sparseloom/sparse/cuda/search.cuh>
+#include "csrc/core/cuda/dtype.cuh"
+#include "csrc/core/cuda/reduce.cuh"
+#include "csrc/sparse/cuda/search.cuh"
 
 namespace sparseloom {
 namespace cuda {

@@ -2,10 +2,10 @@
 //
 // Torch's own ops index with the rows of entries and with a transpose's order, and on garbage they
 // would break the CUDA context. So those kernels are safe on any indices, and run after a fault.
-#include <sparseloom/sparse/pattern_kernel.h>
+#include "csrc/sparse/pattern_kernel.h"
 
-#include <sparseloom/core/cuda/fault.cuh>
-#include <sparseloom/sparse/cuda/search.cuh>
+#include "csrc/core/cuda/fault.cuh"
+#include "csrc/sparse/cuda/search.cuh"
 
 namespace sparseloom {
 namespace cuda {

@@ -9,8 +9,8 @@
 #pragma once
 
 #include <array>
-#include <sparseloom/core/cuda/dtype.cuh>
-#include <sparseloom/core/cuda/reduce.cuh>
+#include "csrc/core/cuda/dtype.cuh"
+#include "csrc/core/cuda/reduce.cuh"
 
 namespace sparseloom::cuda {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <sparseloom/core/cuda/launch.cuh>
+#include "csrc/core/cuda/launch.cuh"
 
 namespace sparseloom::cuda {
 

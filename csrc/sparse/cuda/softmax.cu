@@ -1,10 +1,10 @@
 // One head is cut into windows (map_windows.cuh). With several, rows are shared out as in rows.cuh,
 // with a column for each head; a thread keeps its first kGroupSteps elements in registers, so only
 // longer shares are read again.
-#include <sparseloom/sparse/softmax_kernel.h>
+#include "csrc/sparse/softmax_kernel.h"
 
-#include <sparseloom/core/cuda/dtype.cuh>
-#include <sparseloom/sparse/cuda/map_windows.cuh>
+#include "csrc/core/cuda/dtype.cuh"
+#include "csrc/sparse/cuda/map_windows.cuh"
 
 namespace sparseloom {
 namespace cuda {

@@ -1,7 +1,7 @@
 // Rows are shared out as in rows.cuh, with a column for each head.
-#include <sparseloom/sparse/sum_kernel.h>
+#include "csrc/sparse/sum_kernel.h"
 
-#include <sparseloom/sparse/cuda/rows.cuh>
+#include "csrc/sparse/cuda/rows.cuh"
 
 namespace sparseloom {
 namespace cuda {

@@ -2,8 +2,8 @@
 // are reduced by a segmented scan, at a cost that hardly depends on their lengths.
 #pragma once
 
-#include <sparseloom/core/cuda/dtype.cuh>
-#include <sparseloom/core/cuda/launch.cuh>
+#include "csrc/core/cuda/dtype.cuh"
+#include "csrc/core/cuda/launch.cuh"
 
 #include <array>
 #include <functional>

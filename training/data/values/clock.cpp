@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "training/data/values/date.h"
+#include "training/io/values/date.h"
 
 namespace sparseloom::training {
 namespace {

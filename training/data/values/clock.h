@@ -5,7 +5,7 @@
 #include <span>
 #include <variant>
 
-#include "training/data/values/cell.h"
+#include "training/io/values/cell.h"
 
 namespace sparseloom::training {
 

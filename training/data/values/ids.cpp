@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
-#include "training/data/values/words.h"
+#include "training/io/values/words.h"
 
 namespace sparseloom::training {
 namespace {

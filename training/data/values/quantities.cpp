@@ -6,9 +6,9 @@
 #include <limits>
 #include <span>
 
-#include "training/data/values/date.h"
-#include "training/data/values/number.h"
-#include "training/data/values/words.h"
+#include "training/io/values/date.h"
+#include "training/io/values/number.h"
+#include "training/io/values/words.h"
 
 namespace sparseloom::training {
 namespace {

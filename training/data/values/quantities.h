@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "training/data/files/table.h"
+#include "training/io/tables/table.h"
 #include "training/data/values/clock.h"
 #include "training/data/values/spelling.h"
 

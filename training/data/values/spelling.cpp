@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "training/data/values/words.h"
+#include "training/io/values/words.h"
 
 namespace sparseloom::training {
 

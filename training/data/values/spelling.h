@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "training/data/values/cell.h"
+#include "training/io/values/cell.h"
 
 namespace sparseloom::training {
 

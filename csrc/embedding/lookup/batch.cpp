@@ -1,0 +1,278 @@
+#include <ATen/Functions.h>
+#include <c10/util/safe_numerics.h>
+#include "csrc/core/check.h"
+#include "csrc/core/launch.h"
+#include "csrc/core/op.h"
+#include "csrc/embedding/lookup/batch.h"
+#include <sparseloom/ops.h>
+
+namespace sparseloom {
+namespace {
+
+/// The op in this feature's error messages.
+std::string subject_of(const Feature& feature) {
+  return "Embedding: feature \"" + feature.name + "\"";
+}
+
+void check_shapes(const std::string& op, const Feature& feature, const Bags& bags) {
+  TORCH_CHECK(bags.ids.defined(), op, ": ids are missing");
+  TORCH_CHECK(bags.ids.numel() < INT32_MAX, op, ": ids must number fewer than 2^31");
+  if (!bags.offsets.defined()) {
+    check_index_vector({op, "ids"}, bags.ids.dim() == 1 ? bags.ids : bags.ids.flatten());
+    TORCH_CHECK(!bags.weights.defined(), op, ": weights need offsets");
+    TORCH_CHECK(feature.max_sequence_length == 0, op,
+                ": a sequence feature needs Bags, but got a plain tensor of ids");
+    return;
+  }
+  check_index_vector({op, "ids"}, bags.ids);
+  check_index_vector({op, "offsets"}, bags.offsets);
+  const int64_t count = bags.offsets.numel() - 1;
+  TORCH_CHECK(count < INT32_MAX / std::max<int64_t>(feature.max_sequence_length, 1), op,
+              ": the result must have fewer than 2^31 rows");
+  uint64_t arranged = 0;
+  TORCH_CHECK(bags.shape.empty() || (std::ranges::min(bags.shape) >= 0 &&
+                                     !c10::safe_multiplies_u64(bags.shape, &arranged) &&
+                                     std::cmp_equal(arranged, count)),
+              op, ": shape must hold the ", count, " bags, but is ", at::IntArrayRef(bags.shape));
+  if (bags.weights.defined()) {
+    TORCH_CHECK(feature.pooled && feature.max_sequence_length == 0, op,
+                ": a sequence or unpooled feature takes no weights");
+    TORCH_CHECK(bags.weights.is_floating_point() && bags.weights.layout() == at::kStrided &&
+                    bags.weights.sizes() == bags.ids.sizes(),
+                op, ": weights must be floating with the shape of ids, ", bags.ids.sizes(),
+                ", but are ", bags.weights.dtype(), " with shape ", bags.weights.sizes());
+  }
+}
+
+at::Tensor own_copy(const at::Tensor& tensor, const at::TensorOptions& options) {
+  return tensor.to(options, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
+}
+
+IdMode id_mode(const TableConfig& config) {
+  return config.dynamic ? IdMode::Dynamic : config.hashed ? IdMode::Hashed : IdMode::Checked;
+}
+
+/// Whether one thread can gather and sum these within its cache.
+bool can_be_ranked(const Table& table, int64_t entries) {
+  constexpr int64_t kMostElements = int64_t{1} << 19;
+  return table.device().is_cpu() && entries > 0 && entries <= kMostElements / table.config().dim;
+}
+
+/// Whether a bit for each row costs little beside the work on so many entries.
+bool has_few_rows(const Table& table, int64_t entries) {
+  constexpr int64_t kMostRowsPerEntry = 256;
+  return table.rows() <= kMostRowsPerEntry * entries;
+}
+
+/// Receives a lookup's distinct rows from the kernel.
+class Ranking {
+ public:
+  Ranking(Lookup& lookup, const Table& table)
+      : lookup_(&lookup),
+        counts_sightings_(table.config().dynamic && table.config().dynamic->admit_after > 1),
+        rows_(empty_output(lookup.ranks.sizes(), at::kLong)),
+        ids_(table.config().dynamic ? empty_output(rows_.sizes(), at::kLong) : at::Tensor()),
+        distinct_{table.rows(), lookup.ranks.mutable_data_ptr<int32_t>(),
+                  rows_.mutable_data_ptr<int64_t>(),
+                  static_cast<const int64_t*>(input_of(lookup.entries.ids)),
+                  static_cast<int64_t*>(output_of(ids_))} {}
+
+  DistinctRows* distinct() { return &distinct_; }
+
+  void replace_entries() {
+    for (const at::Tensor* list : {&rows_, &ids_}) {
+      if (list->defined()) {
+        list->unsafeGetTensorImpl()->set_sizes_contiguous({distinct_.count});
+      }
+    }
+    Entries& entries = lookup_->entries;
+    entries.rows = std::move(rows_);
+    entries.ids = std::move(ids_);
+    entries.are_distinct = distinct_.known == distinct_.count;
+    if (counts_sightings_) {
+      entries.sightings = occurrences();
+    }
+  }
+
+ private:
+  at::Tensor occurrences() const {
+    at::Tensor result = at::zeros({distinct_.count}, at::kLong);
+    auto* counts = result.mutable_data_ptr<int64_t>();
+    for (const int32_t rank : std::span(distinct_.ranks, lookup_->ranks.numel())) {
+      if (rank != kNoRow) {
+        ++counts[rank];
+      }
+    }
+    return result;
+  }
+
+  Lookup* lookup_;
+  bool counts_sightings_;  // since an id may lose its row before the update
+  at::Tensor rows_;
+  at::Tensor ids_;
+  DistinctRows distinct_;
+};
+
+}  // namespace
+
+Resolution::Resolution(const Table& table, at::Tensor given, bool may_borrow)
+    : ids(std::move(given)),
+      args{.ids = indices_of(ids),
+           .entries = ids.numel(),
+           .mode = id_mode(table.config()),
+           .table_rows = table.config().vocabulary_size,
+           .has_padding = table.config().padding_id.has_value(),
+           .padding_id = table.config().padding_id.value_or(0)} {
+  if (may_borrow && ids.is_cpu() && ids.dim() == 1 && args.ids.is_64_bit &&
+      args.mode == IdMode::Checked && !args.has_padding) {
+    rows = ids;
+  } else {
+    rows = empty_output({ids.numel()}, ids.options().dtype(at::kLong));
+    args.rows = rows.mutable_data_ptr<int64_t>();
+  }
+}
+
+void Resolution::run(std::string_view op) const {
+  raise_faults(rows.device(), {op, "ids"}, [&](Fault* fault) {
+    ResolveArgs reporting = args;
+    reporting.fault = fault;
+    launch(rows.device(), reporting);
+  });
+}
+
+Lookup::Lookup(const Feature& feature, const Table& source, const Bags& bags, RowsNeeded needed)
+    : name(feature.name), table(feature.table) {
+  const std::string op = subject_of(feature);
+  check_shapes(op, feature, bags);
+  const at::Device device = source.device();
+  // A dynamic table may grow before an enqueued batch is looked up, so `look_up` asks again.
+  const bool asks_again = source.config().dynamic && needed != RowsNeeded::InBackward;
+  if (needed != RowsNeeded::AtOnce && needed != RowsNeeded::ByShards && !bags.offsets.defined() &&
+      can_be_ranked(source, bags.ids.numel()) &&
+      (asks_again || has_few_rows(source, bags.ids.numel()))) {
+    ranks = empty_output({bags.ids.numel()}, at::kInt);
+    may_outgrow_ranks = asks_again;
+  }
+  const bool may_borrow =
+      needed == RowsNeeded::AtOnce || (needed == RowsNeeded::InBackward && ranks.defined());
+  // Hashing refuses no id, so it can wait. A sequence needs its rows at once.
+  if (needed == RowsNeeded::Background && source.config().hashed && device.is_cpu() &&
+      feature.max_sequence_length == 0) {
+    entries.rows = pending_hash.emplace(source, own_copy(bags.ids, device)).rows;
+  } else {
+    const Resolution resolution(
+        source, (bags.ids.device() == device ? bags.ids : bags.ids.to(device)).contiguous(),
+        may_borrow);
+    resolution.run(op);
+    entries.rows = resolution.rows;
+  }
+  if (source.config().dynamic) {
+    entries.ids = bags.ids.to(at::kCPU, at::kLong, /*non_blocking=*/false, /*copy=*/!may_borrow)
+                      .contiguous()
+                      .view(-1);
+  }
+  rows_shape = bags.ids.sizes();
+
+  if (bags.offsets.defined()) {
+    at::Tensor offsets = own_copy(bags.offsets, entries.rows.options());
+    check_offsets({op, "offsets"}, offsets, bags.ids.numel());
+    std::vector<int64_t> shape = bags.shape.empty() ? std::vector{offsets.numel() - 1} : bags.shape;
+    const at::Tensor weights =
+        bags.weights.defined() ? own_copy(bags.weights, source.math_options()) : at::Tensor();
+    if (needs_gradient(weights) || (weights.defined() && needs_composed(weights))) {
+      differentiable.emplace(entries.rows, std::move(offsets), weights, std::move(shape));
+    } else if (feature.pooled) {
+      entries.offsets = std::move(offsets);
+      entries.weights = weights;
+      rows_shape.assign(shape.begin(), shape.end());
+    }
+  }
+  if (feature.max_sequence_length > 0) {
+    gather_sequences(feature.max_sequence_length);
+  }
+  rows_shape.push_back(source.config().dim);
+}
+
+/// Turns the bags into a plain `[bags, length]` gather, padded with entries that have no row.
+void Lookup::gather_sequences(int64_t length) {
+  const int64_t count = entries.rows.numel();
+  const at::Tensor offsets = std::exchange(entries.offsets, {}).clamp(0, count).unsqueeze(1);
+  const at::Tensor positions = offsets.slice(0, 0, -1) + at::arange(length, offsets.options());
+  const at::Tensor picks = at::where(positions < offsets.slice(0, 1), positions, count).view(-1);
+  const auto pick = [&](const at::Tensor& values) {
+    return at::constant_pad_nd(values, {0, 1}, kNoRow).index_select(0, picks.to(values.device()));
+  };
+  entries.rows = pick(entries.rows);
+  if (entries.ids.defined()) {
+    entries.ids = pick(entries.ids);
+  }
+  rows_shape.push_back(length);
+}
+
+at::Tensor Lookup::finish(const at::Tensor& rows, Combiner combiner) const {
+  if (!differentiable) {
+    return rows;
+  }
+  const at::Tensor weights = differentiable->weights.masked_fill(entries.rows == kNoRow, 0);
+  const Pattern pattern = differentiable->pattern();
+  at::Tensor pooled = matmul(CSR(pattern, weights), rows);
+  if (combiner != Combiner::Sum) {
+    const at::Tensor total =
+        matmul(CSR(pattern, combiner == Combiner::Mean ? weights : weights.square()),
+               at::ones({rows.size(0), 1}, rows.options()));
+    const at::Tensor is_zero = total == 0;
+    const at::Tensor safe = total.masked_fill(is_zero, 1);
+    pooled = (pooled / (combiner == Combiner::Mean ? safe : safe.sqrt())).masked_fill(is_zero, 0);
+  }
+  return pooled.unflatten(0, differentiable->shape);
+}
+
+void Lookup::maybe_rank_by(const at::Tensor& positions, const at::Tensor& distinct_rows,
+                           const Table& source) {
+  if (!entries.offsets.defined() && !differentiable && can_be_ranked(source, positions.numel())) {
+    ranks = positions.to(at::kInt);
+    entries = {.rows = distinct_rows, .are_distinct = true};
+  }
+}
+
+void LookupJobs::add(const BagsView& bags, Combiner combiner, const at::Tensor& rows,
+                     const at::Tensor& out, DistinctRows* distinct) {
+  by_device_[rows.device()].push_back({bags, combiner, dtype_of(rows), input_of(rows), rows.size(0),
+                                       rows.size(1), output_of(out), distinct});
+}
+
+void LookupJobs::launch() const {
+  for (const auto& [device, jobs] : by_device_) {
+    sparseloom::launch(device, LookupArgs{jobs});
+  }
+}
+
+std::vector<at::Tensor> look_up(std::span<const Table> tables, std::span<Lookup> lookups,
+                                std::span<const Fetched> fetched) {
+  std::vector<at::Tensor> outputs;
+  outputs.reserve(lookups.size());
+  std::vector<Ranking> rankings;
+  rankings.reserve(lookups.size());  // The jobs point into it.
+  LookupJobs jobs;
+  for (size_t i = 0; i < lookups.size(); ++i) {
+    Lookup& lookup = lookups[i];
+    const Table& table = tables[lookup.table];
+    const at::Tensor& out =
+        outputs.emplace_back(empty_output(lookup.rows_shape, table.math_options()));
+    if (table.shard()) {
+      jobs.add(fetched[i].entries.view(), table.config().combiner, fetched[i].rows, out);
+      continue;
+    }
+    table.find_rows(lookup.entries);
+    if (lookup.may_outgrow_ranks && !has_few_rows(table, lookup.ranks.numel())) {
+      lookup.ranks.reset();
+    }
+    jobs.add(lookup.entries.view(), table.config().combiner, table.weights(), out,
+             lookup.ranks.defined() ? rankings.emplace_back(lookup, table).distinct() : nullptr);
+  }
+  jobs.launch();
+  std::ranges::for_each(rankings, &Ranking::replace_entries);
+  return outputs;
+}
+
+}  // namespace sparseloom

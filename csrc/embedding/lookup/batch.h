@@ -1,0 +1,92 @@
+// One call's ids, from their check to their lookup.
+#pragma once
+
+#include <sparseloom/bags.h>
+#include "csrc/embedding/table/table.h"
+
+namespace sparseloom {
+
+struct Feature {
+  std::string name;
+  size_t table;
+  int64_t max_sequence_length;
+  bool pooled;
+};
+
+/// When a batch's rows are read for the last time.
+enum class RowsNeeded {
+  AtOnce,      // before the call returns, so they may be the caller's own ids
+  InBackward,  // or at once, if the lookup ranks them
+  Later,       // by a later call
+  Background,  // later, and they may be left for `BackgroundWork` to fill in
+  ByShards,    // by `Shards`, now and later, so the lookup does not rank them
+};
+
+/// Turns one feature's ids into rows.
+struct Resolution {
+  /// With `may_borrow`, ids that are rows as they stand are only checked.
+  Resolution(const Table& table, at::Tensor ids, bool may_borrow = false);
+  void run(std::string_view op) const;
+
+  at::Tensor ids;  // contiguous, on the table's device
+  at::Tensor rows;
+  ResolveArgs args;
+};
+
+/// One feature's input, checked. What outlasts the call is copied, so the caller may reuse its own.
+struct Lookup {
+  Lookup(const Feature& feature, const Table& table, const Bags& bags, RowsNeeded needed);
+
+  /// The feature's activations, from the `rows_shape` tensor that the kernel gave.
+  at::Tensor finish(const at::Tensor& rows, Combiner combiner) const;
+  /// Takes these as `ranks` and `entries` if it can be ranked, and so spares backward a merge.
+  void maybe_rank_by(const at::Tensor& positions, const at::Tensor& distinct_rows,
+                     const Table& source);
+
+  std::string name;
+  size_t table;
+  Entries entries;
+  at::DimVector rows_shape;
+  /// Weights that need a gradient. The kernel then only gathers, and `finish` pools in plain ops.
+  std::optional<Bags> differentiable;
+  std::optional<Resolution> pending_hash;
+  /// If defined, `entries` holds only the distinct rows after the lookup, and this the position of
+  /// each id's row among them. Backward then sums the gradients by row in place of copying them.
+  at::Tensor ranks;
+  bool may_outgrow_ranks = false;
+
+ private:
+  void gather_sequences(int64_t length);
+};
+
+/// Lookups that run as one kernel on each device. Their tensors must live until then.
+class LookupJobs {
+ public:
+  /// `out` has the math type of `rows`, which is `[rows, dim]`.
+  void add(const BagsView& bags, Combiner combiner, const at::Tensor& rows, const at::Tensor& out,
+           DistinctRows* distinct = nullptr);
+  void launch() const;
+
+ private:
+  std::unordered_map<at::Device, std::vector<LookupJob>> by_device_;
+};
+
+/// What a lookup reads in place of a sharded table.
+struct Fetched {
+  at::Tensor rows;  // [distinct, dim], from their owners
+  Entries entries;  // in those
+};
+
+/// The results are fresh tensors, in the order of `lookups`. If any table is sharded, `fetched`
+/// has an element for each lookup.
+std::vector<at::Tensor> look_up(std::span<const Table> tables, std::span<Lookup> lookups,
+                                std::span<const Fetched> fetched);
+
+class BackgroundWork;
+
+struct Batch {
+  std::vector<Lookup> lookups;
+  std::shared_ptr<BackgroundWork> background;  // null unless the batch was enqueued
+};
+
+}  // namespace sparseloom

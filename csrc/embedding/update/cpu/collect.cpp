@@ -1,0 +1,125 @@
+// Takes the activations' gradients from backward, and checks that their sums cannot overflow.
+#include "csrc/core/cpu/in_fours.h"
+#include "csrc/embedding/lookup/cpu/pieces.h"
+#include "csrc/embedding/lookup/cpu/rows.h"
+#include "csrc/embedding/lookup/lookup_kernel.h"
+
+#include <atomic>
+
+namespace sparseloom {
+inline namespace CPU_CAPABILITY {
+namespace {
+
+/// Whether all are within `limit`, which NaN is not.
+template <typename M>
+bool are_within(const M* values, int64_t count, M limit) {
+  at::vec::int_same_size_t<M> outside = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    outside |= !(std::abs(values[i]) <= limit);
+  }
+  return outside == 0;
+}
+
+/// Copies rows that lie `stride` apart, and returns whether all their elements are within `limit`.
+template <typename M>
+bool copy_within(const M* source, int64_t stride, int64_t rows, int64_t dim, M limit, M* out) {
+  Vec<M> within = Vec<M>(0) == Vec<M>(0);
+  bool tails_are_within = true;
+  for (int64_t row = 0; row < rows; ++row, source += stride, out += dim) {
+    int64_t column = 0;
+    for (; column + kLanes<M> <= dim; column += kLanes<M>) {
+      prefetch_ahead(source + column);
+      prefetch_ahead(out + column);
+      const Vec<M> values = load(source + column);
+      within = within & (values.abs() <= Vec<M>(limit));
+      store(out + column, values);
+    }
+    for (; column < dim; ++column) {
+      out[column] = source[column];
+      tails_are_within &= std::abs(source[column]) <= limit;
+    }
+  }
+  return tails_are_within && (within & Vec<M>(1)).zero_mask() == 0;
+}
+
+/// Returns whether a gradient overflowed.
+template <typename M>
+bool collect(const CollectJob job, int64_t first, int64_t last) {
+  constexpr int64_t kBagsPerCheck = 32;
+  const auto out_of = [&](int64_t bag) { return static_cast<M*>(job.out) + bag * job.dim; };
+  const M limit = job.limit<M>();
+  bool overflow = false;
+  for (int64_t start = first; start < last; start += kBagsPerCheck) {
+    const int64_t stop = std::min(start + kBagsPerCheck, last);
+    const M* upstream = static_cast<const M*>(job.upstream) + start * job.stride;
+    const int64_t size = (stop - start) * job.dim;
+    if (job.upstream == job.out) {
+      prefetch<Into::L2>(upstream + size, size);
+    }
+    const bool is_moderate =
+        job.upstream == job.out ? are_within(upstream, size, limit)
+        : job.stride == job.dim
+            ? copy_within(upstream, 0, 1, size, limit, out_of(start))
+            : copy_within(upstream, job.stride, stop - start, job.dim, limit, out_of(start));
+    if (job.bags.offsets != nullptr && job.combiner != Combiner::Sum) {
+      for (int64_t bag = start; bag < stop; ++bag) {
+        divide_row(out_of(bag), job.dim, job.bags.divisor<M>(bag, job.combiner));
+      }
+    }
+    if (is_moderate && job.bags.weights == nullptr) {
+      continue;  // Without weights, no divisor is between 0 and 1.
+    }
+    for (int64_t bag = start; bag < stop; ++bag) {
+      const M weight = job.bags.largest_weight<M>(bag);
+      if (weight == 0 || !std::isfinite(weight) ||
+          !are_within(out_of(bag), job.dim, limit / std::max<M>(weight, 1))) {
+        overflow |= weight != 0;
+        std::fill_n(out_of(bag), job.dim, 0);
+      }
+    }
+  }
+  return overflow;
+}
+
+template <typename M, typename Width>
+C10_NOINLINE void sum_by_rank(const CollectJob job, Width dim) {
+  const int64_t ahead = rows_ahead<M>(dim).far;
+  const auto* upstream = static_cast<const M*>(job.upstream);
+  auto* sums = static_cast<M*>(job.out);
+  std::fill_n(sums, job.distinct_rows * dim, 0);
+  for_each_value(job.ranks, 0, job.bags.entries, [&](int64_t entry, int32_t rank) {
+    prefetch_row<Into::L2>(upstream + (entry + ahead) * job.stride, dim);
+    prefetch_ahead(job.ranks + entry);
+    if (rank != kNoRow) {
+      add_row<M>(upstream + entry * job.stride, 1, dim, sums + rank * dim);
+    }
+  });
+}
+
+/// Returns whether a sum overflowed.
+template <typename M>
+bool collect_sums(const CollectJob& job) {
+  with_width<M>(job.dim, [&](auto dim) { sum_by_rank<M>(job, dim); });
+  const std::span sums(static_cast<M*>(job.out), job.distinct_rows * job.dim);
+  const bool overflow = !are_within(sums.data(), std::ssize(sums), job.limit<M>());
+  if (overflow) {
+    std::ranges::fill(sums, 0);
+  }
+  return overflow;
+}
+
+}  // namespace
+}  // namespace CPU_CAPABILITY
+
+template <>
+void run_cpu<kIsa>(const CollectArgs& args) {
+  for_each_piece(args.jobs, [&](const CollectJob& job, int64_t first, int64_t last) {
+    dispatch_math(job.dtype, [&]<typename M>() {
+      if (job.is_ranked() ? collect_sums<M>(job) : collect<M>(job, first, last)) {
+        std::atomic_ref(*args.overflow) = true;
+      }
+    });
+  });
+}
+
+}  // namespace sparseloom

@@ -1,0 +1,100 @@
+// Kernels that sum the gradients of each row of a table, in the order in which they were collected.
+#pragma once
+
+#include "csrc/core/scratch.h"
+#include "csrc/embedding/lookup/lookup_kernel.h"
+#include <sparseloom/optim.h>
+
+namespace sparseloom {
+
+/// One feature of one backward pass. An entry gives its row its weight times its bag's gradient.
+struct GradientSource {
+  BagsView bags;
+  const void* values;  // [bags, dim] of the math type
+};
+
+/// The entries that share a row, as the CPU finds them. Entries are numbered across the sources.
+/// The groups that may have several entries come first, and then those with one, in its order.
+struct Groups {
+  static constexpr int32_t kAlone = -2;
+
+  int64_t count = 0;
+  int64_t repeated = 0;       // how many groups are of the first kind
+  int64_t repeat_count = 0;   // and how many entries they have
+  Scratch<int64_t> rows;      // [count]; null until the groups are found
+  Scratch<int32_t> repeats;   // [repeat_count], the entries of the first kind, in order
+  Scratch<int32_t> singles;   // [count - repeated], those of the second
+  Scratch<int32_t> group_of;  // [entries]; kAlone for the singles, or kNoRow
+  Scratch<int32_t> bag_of;    // [entries]
+};
+
+/// For the CPU only, on the calling thread. Reads only the sources' rows and offsets.
+struct GroupArgs {
+  std::span<const GradientSource> sources;
+  Groups* groups;
+  int64_t table_rows = 0;        // which every row is below, or 0 if that is not known
+  int64_t gradient_bytes = 0;    // of one bag, if the sources' values are there to be prefetched
+  const int64_t* ids = nullptr;  // [entries], to stand in for rows that are not known
+};
+
+struct TableGradient {
+  std::span<const GradientSource> sources;  // in host memory
+  int64_t table_rows;
+  int64_t dim;
+  const Groups* groups;    // of these sources, if a CPU has made them ahead; else null
+  bool is_merged = false;  // on the CPU: one source, whose every bag is a row of its own
+
+  int64_t entries() const {
+    int64_t total = 0;
+    for (const GradientSource& source : sources) {
+      total += source.bags.entries;
+    }
+    return total;
+  }
+};
+
+struct TableView {
+  Dtype dtype;
+  void* weights;                  // [table_rows, dim]
+  void* slots[optim::kMaxSlots];  // the same shape or [table_rows], of the math type
+  const double* learning_rate;
+  int64_t* step;
+  uint64_t seed;
+  int64_t first_row = 0;  // of a shard in its whole table, so that rounding ignores the sharding
+};
+
+struct UpdateJob {
+  TableGradient gradient;
+  TableView table;
+  const optim::Optimizer* optimizer;  // in host memory
+};
+
+/// Advances each table's step, and runs its optimizer once on every row that has an entry.
+struct UpdateArgs {
+  std::span<const UpdateJob> jobs;  // in host memory
+  int threads;
+};
+
+/// Writes the sums out instead. On CUDA, the outputs past `count` are zeroed.
+struct RowSumsArgs {
+  TableGradient gradient;
+  Dtype dtype;       // Float32 or Float64
+  int64_t capacity;  // the smaller of the entries and the table's rows
+  int64_t* rows;     // [capacity]
+  void* sums;        // [capacity, dim]
+  int64_t* count;
+};
+
+/// Reports a fault unless one number is finite. On CUDA, that blocks the update behind it.
+struct CheckFiniteArgs {
+  Dtype dtype;  // Float32 or Float64
+  const void* value;
+  Fault* fault;
+
+  SPARSELOOM_HOST_DEVICE bool holds() const {
+    return dtype == Dtype::Float64 ? std::isfinite(*static_cast<const double*>(value))
+                                   : std::isfinite(*static_cast<const float*>(value));
+  }
+};
+
+}  // namespace sparseloom

@@ -1,0 +1,38 @@
+#include "training/model/objectives/evaluation.h"
+
+#include <nlohmann/json.hpp>
+
+#include "training/train/report/progress.h"
+
+namespace sparseloom::training {
+
+std::optional<double> Evaluation::metric(const std::string& name) const {
+  for (const auto& [key, value] : metrics) {
+    if (key == name) {
+      return value;
+    }
+  }
+  return std::nullopt;
+}
+
+Json Evaluation::json() const {
+  Json object = Json::object();
+  for (const auto& [name, value] : metrics) {
+    object[name] = value ? Json(*value) : Json();
+  }
+  return object;
+}
+
+std::string Evaluation::summary() const {
+  std::string text;
+  for (const auto& [name, value] : metrics) {
+    text += concat(text.empty() ? "" : "  ", name, " ", value ? format_fixed(*value, 4) : "none");
+  }
+  return text;
+}
+
+bool lower_is_better(const std::string& metric) {
+  return metric == "log_loss" || metric == "rmse" || metric == "mae";
+}
+
+}  // namespace sparseloom::training

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <optional>
+
+#include "training/config/node.h"
+#include "training/train/report/chart.h"
+
+namespace sparseloom::training {
+
+/// How a model did on some rows.
+struct Evaluation {
+  /// A metric that the rows do not define has no value.
+  std::vector<std::pair<std::string, std::optional<double>>> metrics;
+  Curve roc;
+  Curve calibration;
+
+  std::optional<double> metric(const std::string& name) const;
+  /// As in {"auc": 0.8, ...}.
+  Json json() const;
+  /// As in "auc 0.8000  log_loss 0.5000".
+  std::string summary() const;
+};
+
+bool lower_is_better(const std::string& metric);
+
+}  // namespace sparseloom::training

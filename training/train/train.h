@@ -1,0 +1,12 @@
+#pragma once
+
+#include "training/model/ranks.h"
+#include "training/serve/run_folder.h"
+
+namespace sparseloom::training {
+
+/// Trains the config's model into `folder`, and returns the text of its metrics.json. The
+/// leader reads the data files and looks after the folder, which all ranks must see.
+std::string train(const Node& config, RunFolder folder, Start start, const Ranks& ranks);
+
+}  // namespace sparseloom::training
