@@ -56,6 +56,7 @@ gpu-check:
 	PYTHON=$(PYTHON) tools/gpu_check.sh $(STAGES)
 
 lint: $(VENV)/.requirements-dev
+	$(BIN)/python tools/check_layout.py
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check

@@ -39,11 +39,11 @@ find_library(SPARSELOOM_CUDART cudart_static REQUIRED
   PATH_SUFFIXES lib64 lib)
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 
-# Adds the files in csrc/*/cuda to `library`, whose ops are compiled in the target `ops`.
+# Adds the files in the cuda folders to the interface `library`, whose ops are compiled in the target `ops`.
 function(add_cuda_kernels library ops)
-  file(GLOB kernels CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/csrc/*/cuda/*.cu")
+  file(GLOB_RECURSE kernels CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/csrc/*.cu")
   add_library(sparseloom_cuda_kernels OBJECT ${kernels})
-  target_link_libraries(sparseloom_cuda_kernels PRIVATE sparseloom_headers)
+  target_link_libraries(sparseloom_cuda_kernels PRIVATE sparseloom_private_headers)
   target_compile_options(sparseloom_cuda_kernels PRIVATE
     --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
   if(SPARSELOOM_WERROR)
@@ -53,15 +53,15 @@ function(add_cuda_kernels library ops)
 
   file(GLOB host_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/csrc/*/cuda/*.cpp")
   add_library(sparseloom_cuda_host OBJECT ${host_sources})
-  target_link_libraries(sparseloom_cuda_host PRIVATE sparseloom_headers torch::headers)
+  target_link_libraries(sparseloom_cuda_host PRIVATE sparseloom_private_headers torch::headers)
   target_include_directories(sparseloom_cuda_host SYSTEM PRIVATE
     ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
   target_compile_definitions(${ops} PRIVATE SPARSELOOM_CUDA)
-  target_sources(${library} PRIVATE
+  target_sources(${library} INTERFACE
     $<TARGET_OBJECTS:sparseloom_cuda_kernels> $<TARGET_OBJECTS:sparseloom_cuda_host>)
   # No symbol of libtorch_cuda is named, but loading it is what gives a program torch's CUDA ops.
-  target_link_libraries(${library} PRIVATE
+  target_link_libraries(${library} INTERFACE
     "${SPARSELOOM_CUDART}" ${CMAKE_DL_LIBS} rt pthread "${TORCH_DIR}/lib/libc10_cuda.so"
     -Wl,--push-state,--no-as-needed "${TORCH_DIR}/lib/libtorch_cuda.so" -Wl,--pop-state)
 endfunction()

@@ -17,8 +17,7 @@ set_target_properties(${binaries} PROPERTIES INSTALL_RPATH "${search_path}" BUIL
 
 install(TARGETS sparseloom sparseloom_headers EXPORT sparseloomTargets LIBRARY DESTINATION lib)
 install(FILES "${SPARSELOOM_PACKAGE_DIR}/lib/torch_version.txt" DESTINATION lib)
-install(DIRECTORY csrc/ DESTINATION include/sparseloom
-  FILES_MATCHING PATTERN *.h PATTERN cpu EXCLUDE)
+install(DIRECTORY csrc/include/sparseloom DESTINATION include)
 
 configure_file(cmake/sparseloomConfig.cmake.in sparseloomConfig.cmake @ONLY)
 write_basic_package_version_file(sparseloomConfigVersion.cmake COMPATIBILITY AnyNewerVersion)

@@ -1,10 +1,11 @@
-# Headers are included as <sparseloom/...>, both here and once installed.
-file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/include")
-file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}/include/sparseloom" SYMBOLIC)
 add_library(sparseloom_headers INTERFACE)
 target_include_directories(sparseloom_headers INTERFACE
-  "$<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>" "$<INSTALL_INTERFACE:include>")
+  "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")
 target_compile_features(sparseloom_headers INTERFACE cxx_std_20)
+# The others are included as "csrc/...".
+add_library(sparseloom_private_headers INTERFACE)
+target_include_directories(sparseloom_private_headers INTERFACE "${PROJECT_SOURCE_DIR}")
+target_link_libraries(sparseloom_private_headers INTERFACE sparseloom_headers)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 set(cpu_kernels ${sources})
@@ -12,7 +13,7 @@ list(FILTER cpu_kernels INCLUDE REGEX "/cpu/[^/]+$")
 list(FILTER sources EXCLUDE REGEX "/(cpu|cuda)/[^/]+$")
 
 add_library(sparseloom_ops OBJECT ${sources})
-target_link_libraries(sparseloom_ops PRIVATE sparseloom_headers torch::cpu)
+target_link_libraries(sparseloom_ops PRIVATE sparseloom_private_headers torch::cpu nlohmann_json::nlohmann_json)
 use_torch_pch(sparseloom_ops)
 # A few files of a folder are compiled together, since they instantiate the same torch templates.
 set_target_properties(sparseloom_ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
@@ -24,9 +25,13 @@ foreach(source IN LISTS sources)
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder}_${group})
 endforeach()
 
-add_library(sparseloom SHARED $<TARGET_OBJECTS:sparseloom_ops>)
+# All of the library's objects, which its tests link too, to reach what is hidden.
+add_library(sparseloom_objects INTERFACE)
+target_sources(sparseloom_objects INTERFACE $<TARGET_OBJECTS:sparseloom_ops>)
+
+add_library(sparseloom SHARED)
 add_library(sparseloom::sparseloom ALIAS sparseloom)
-target_link_libraries(sparseloom PUBLIC sparseloom_headers torch::cpu)
+target_link_libraries(sparseloom PUBLIC sparseloom_headers torch::cpu PRIVATE sparseloom_objects)
 target_link_options(sparseloom PRIVATE LINKER:--no-undefined)
 
 # The linker keeps the first copy of a shared template, so the order is from oldest to newest.
@@ -47,7 +52,7 @@ endif()
 foreach(isa IN LISTS instruction_sets)
   set(target sparseloom_cpu_${isa})
   add_library(${target} OBJECT ${cpu_kernels})
-  target_link_libraries(${target} PRIVATE sparseloom_headers torch::headers)
+  target_link_libraries(${target} PRIVATE sparseloom_private_headers torch::headers)
   target_compile_definitions(${target} PRIVATE CPU_CAPABILITY=${isa} CPU_CAPABILITY_${isa})
   target_compile_options(${target} PRIVATE ${${isa}_flags} -fno-math-errno -fno-trapping-math -fwrapv
                          -Wno-psabi -Wno-unknown-pragmas
@@ -56,9 +61,9 @@ foreach(isa IN LISTS instruction_sets)
   if(SPARSELOOM_SANITIZE AND AVX2 IN_LIST instruction_sets AND NOT isa STREQUAL AVX2)
     target_compile_options(${target} PRIVATE -fno-sanitize=all)
   endif()
-  target_sources(sparseloom PRIVATE $<TARGET_OBJECTS:${target}>)
+  target_sources(sparseloom_objects INTERFACE $<TARGET_OBJECTS:${target}>)
 endforeach()
 
 if(SPARSELOOM_CUDA)
-  add_cuda_kernels(sparseloom sparseloom_ops)
+  add_cuda_kernels(sparseloom_objects sparseloom_ops)
 endif()

@@ -54,7 +54,7 @@ stage_build() {
 
 # The `device` fixture puts "cuda" in the name of each test that uses the GPU.
 # The tests that are left out need more packages; `make test` runs them on the GPU too.
-readonly pytest=(-m pytest -q --ignore=tests/python/{trainer,test_docs.py,test_releases.py})
+readonly pytest=(-m pytest -q --ignore=tests/python/{training,test_docs.py,test_releases.py})
 readonly gradient_tests="gradcheck or gradgradcheck"
 
 stage_tests() {
@@ -85,8 +85,8 @@ stage_racecheck() { run_sanitizer racecheck; }
 stage_trainer() {
   require_gpu
   has_module pyarrow || fail "the trainer needs pyarrow"
-  "$python" "${pytest[@]}" -m slow -k "cuda and trainer"
-  "$python" -m pytest -q -k cuda tests/python/trainer/test_{layers,training}.py
+  "$python" "${pytest[@]}" -m slow -k "cuda and training"
+  "$python" -m pytest -q -k cuda tests/python/training/{model/test_layers,train/test_training}.py
 }
 
 stage_bench() {

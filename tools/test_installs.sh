@@ -33,7 +33,7 @@ install_sdist() {
   CMAKE_ARGS=-DSPARSELOOM_NVCC=OFF pip_install --no-build-isolation dist/*.tar.gz
   if ldd env/lib/*/site-packages/sparseloom/lib/libsparseloom.so | grep c10_cuda; then return 1; fi
   (cd "$checkout" && CUDA_VISIBLE_DEVICES='' "$work/env/bin/python" -m pytest -q \
-    --ignore=tests/python/{trainer,test_docs.py,test_releases.py})
+    --ignore=tests/python/{training,test_docs.py,test_releases.py})
 }
 
 install_git() {

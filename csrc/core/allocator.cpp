@@ -1,9 +1,8 @@
+#include "csrc/core/allocator.h"
+
 #include <c10/core/CPUAllocator.h>
 #include <pthread.h>
-#include "csrc/core/allocator.h"
-#include "csrc/core/huge_pages.h"
-#include "csrc/core/kernel.h"
-#include "csrc/core/scratch.h"
+#include <sparseloom/runtime.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -13,6 +12,10 @@
 #include <deque>
 #include <mutex>
 #include <unordered_map>
+
+#include "csrc/core/huge_pages.h"
+#include "csrc/core/kernel.h"
+#include "csrc/core/scratch.h"
 
 namespace sparseloom {
 namespace {
@@ -63,6 +66,11 @@ class ResultAllocator final : public c10::Allocator {
 
   void copy_data(void* target, const void* source, size_t bytes) const override {
     default_copy_data(target, source, bytes);
+  }
+
+  void free_idle_blocks() {
+    const std::lock_guard lock(mutex_);
+    trim(0);
   }
 
  private:
@@ -150,6 +158,8 @@ void* new_block(size_t bytes) {
 }
 
 c10::Allocator* result_allocator() { return &ResultAllocator::instance(); }
+
+void empty_cache() { ResultAllocator::instance().free_idle_blocks(); }
 
 void move_bytes(void* target, void* source, size_t bytes) {
   for (size_t done = 0; done < bytes;) {

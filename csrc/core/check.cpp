@@ -1,6 +1,8 @@
 #include "csrc/core/check.h"
-#include "csrc/core/launch.h"
+
 #include <torch/library.h>
+
+#include "csrc/core/launch.h"
 
 namespace sparseloom {
 
@@ -25,8 +27,9 @@ std::string describe(const Fault& fault) {
       return c10::str("must be sorted and unique, but position ", position,
                       " does not come after position ", position - 1);
     case Fault::Kind::NotFinite:
-      return c10::str(kNotFinite, " (NaN, infinite, or too large to sum), so the step was refused ",
-                      "and no table changed; to skip such steps, use a GradScaler");
+      return c10::str(
+          "is not finite (NaN, infinite, or too large to sum), so the step was refused ",
+          "and no table changed; to skip such steps, use a GradScaler");
     case Fault::Kind::Masked:
       return c10::str("stores entry ", position, " with a value that masks it (0, or -100 and ",
                       "below), but every stored entry is attended to. Pass a pattern of only the ",
@@ -65,7 +68,9 @@ void raise_faults([[maybe_unused]] at::Device device, const Subject& subject,
 #endif
   Fault fault;
   launch_kernel(&fault);
-  TORCH_CHECK(fault.kind == Fault::Kind::None, subject, " ", describe(fault));
+  if (fault.kind != Fault::Kind::None) {
+    throw_fault(fault, c10::str(subject, " ", describe(fault)));
+  }
 }
 
 void check_index_vector(const Subject& subject, const at::Tensor& tensor) {
@@ -95,6 +100,7 @@ void check_indices(const Subject& subject, const at::Tensor& indices, int64_t li
 
 TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
   library.def("check() -> ()", [] { check(); });
+  library.def("_empty_cache() -> ()", &empty_cache);
 }
 
 }  // namespace sparseloom

@@ -3,9 +3,11 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
-#include "csrc/core/check_kernel.h"
+#include <sparseloom/runtime.h>
 
 #include <string_view>
+
+#include "csrc/core/check_kernel.h"
 
 namespace sparseloom {
 
@@ -16,16 +18,18 @@ struct Subject {
 };
 std::ostream& operator<<(std::ostream& stream, const Subject& subject);
 
-/// How the message of `Fault::Kind::NotFinite` starts, for callers that recognise it.
-inline constexpr std::string_view kNotFinite = "is not finite";
-
 /// The message of a fault, to follow its subject.
 std::string describe(const Fault& fault);
 
-/// Waits for the GPUs, and raises the first bad index that their kernels found. Until it is raised,
-/// here or by a later op, our kernels on that GPU do nothing. Returns at once if none has run.
-void check();
-/// The same for one device, and so nothing for the CPU.
+/// Throws c10::Error, or NotFiniteGradient if that is the fault.
+[[noreturn]] inline void throw_fault(const Fault& fault, const std::string& message) {
+  if (fault.kind == Fault::Kind::NotFinite) {
+    throw NotFiniteGradient({__func__, __FILE__, __LINE__}, message);
+  }
+  C10_THROW_ERROR(Error, message);
+}
+
+/// `check()` for one device, and so nothing for the CPU.
 void check(at::Device device);
 
 /// Gives `launch_kernel` a place on `device` to record a fault, and raises what it records: at once

@@ -1,9 +1,9 @@
 // Kernels that look for the first bad index or value.
 #pragma once
 
-#include "csrc/core/kernel.h"
-
 #include <type_traits>
+
+#include "csrc/core/kernel.h"
 
 namespace sparseloom {
 

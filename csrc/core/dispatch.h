@@ -1,9 +1,9 @@
 // From a `Dtype` to a C++ type. The devices differ only in their 16-bit floats.
 #pragma once
 
-#include "csrc/core/kernel.h"
-
 #include <stdexcept>
+
+#include "csrc/core/kernel.h"
 
 namespace sparseloom {
 

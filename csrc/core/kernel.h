@@ -5,13 +5,9 @@
 // `launch` (launch.h) picks between them.
 #pragma once
 
-#include <cstdint>
+#include <sparseloom/detail/macros.h>
 
-#ifdef __CUDACC__
-#define SPARSELOOM_HOST_DEVICE __host__ __device__
-#else
-#define SPARSELOOM_HOST_DEVICE
-#endif
+#include <cstdint>
 
 namespace sparseloom {
 

@@ -1,8 +1,10 @@
+#include "csrc/core/launch.h"
+
 #include <ATen/EmptyTensor.h>
 #include <ATen/Version.h>
 #include <ATen/ops/empty.h>
+
 #include "csrc/core/allocator.h"
-#include "csrc/core/launch.h"
 
 namespace sparseloom {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+
 #include "csrc/core/cuda/runtime.h"
 #include "csrc/core/kernel.h"
 

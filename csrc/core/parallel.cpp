@@ -1,5 +1,6 @@
-#include <ATen/Parallel.h>
 #include "csrc/core/parallel.h"
+
+#include <ATen/Parallel.h>
 
 #include <algorithm>
 #include <atomic>

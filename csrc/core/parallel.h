@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/util/FunctionRef.h>
+
 #include "csrc/core/kernel.h"
 
 namespace sparseloom {

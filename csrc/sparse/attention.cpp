@@ -1,13 +1,14 @@
 #include <ATen/OpMathType.h>
+#include <sparseloom/ops.h>
+#include <torch/csrc/autograd/autograd.h>
+
 #include "csrc/core/launch.h"
 #include "csrc/sparse/attention_kernel.h"
 #include "csrc/sparse/matmul.h"
-#include <sparseloom/ops.h>
 #include "csrc/sparse/pattern_cache.h"
 #include "csrc/sparse/pattern_op.h"
 #include "csrc/sparse/sampled_matmul.h"
 #include "csrc/sparse/softmax.h"
-#include <torch/csrc/autograd/autograd.h>
 
 namespace sparseloom {
 namespace {

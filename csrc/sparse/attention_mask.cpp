@@ -1,8 +1,9 @@
 // Attention reads only a matrix's pattern, so it refuses values that say otherwise.
+#include <sparseloom/ops.h>
+
 #include "csrc/core/check.h"
 #include "csrc/core/launch.h"
 #include "csrc/core/op.h"
-#include <sparseloom/ops.h>
 
 namespace sparseloom {
 namespace {

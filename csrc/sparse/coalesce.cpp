@@ -1,8 +1,10 @@
+#include "csrc/sparse/coalesce.h"
+
 #include <ATen/Parallel.h>
 #include <c10/util/safe_numerics.h>
+
 #include "csrc/core/launch.h"
 #include "csrc/core/op.h"
-#include "csrc/sparse/coalesce.h"
 #include "csrc/sparse/coalesce_kernel.h"
 #include "csrc/sparse/pattern_cache.h"
 #include "csrc/sparse/permute.h"

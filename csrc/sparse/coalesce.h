@@ -1,8 +1,9 @@
 // From coordinates in any order to a matrix.
 #pragma once
 
-#include "csrc/core/check.h"
 #include <sparseloom/csr.h>
+
+#include "csrc/core/check.h"
 
 namespace sparseloom {
 

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "csrc/core/kernel.h"
-
 #include <algorithm>
 #include <bit>
 #include <optional>
+
+#include "csrc/core/kernel.h"
 
 namespace sparseloom {
 

@@ -1,7 +1,9 @@
+#include "csrc/sparse/coo.h"
+
 #include <c10/util/safe_numerics.h>
+
 #include "csrc/core/launch.h"
 #include "csrc/core/op.h"
-#include "csrc/sparse/coo.h"
 #include "csrc/sparse/mul.h"
 #include "csrc/sparse/permute.h"
 #include "csrc/sparse/softmax.h"

@@ -1,6 +1,7 @@
+#include <sparseloom/csr.h>
+
 #include "csrc/core/op.h"
 #include "csrc/sparse/coalesce.h"
-#include <sparseloom/csr.h>
 #include "csrc/sparse/entries.h"
 #include "csrc/sparse/permute.h"
 #include "csrc/sparse/transpose.h"

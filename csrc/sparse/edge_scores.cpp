@@ -1,8 +1,10 @@
-#include "csrc/core/launch.h"
 #include "csrc/sparse/edge_scores.h"
+
+#include <sparseloom/ops.h>
+
+#include "csrc/core/launch.h"
 #include "csrc/sparse/edge_scores_kernel.h"
 #include "csrc/sparse/entries.h"
-#include <sparseloom/ops.h>
 #include "csrc/sparse/pattern_cache.h"
 #include "csrc/sparse/pattern_op.h"
 #include "csrc/sparse/sum.h"

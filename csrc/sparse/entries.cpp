@@ -1,6 +1,7 @@
+#include "csrc/sparse/entries.h"
+
 #include "csrc/core/launch.h"
 #include "csrc/core/op.h"
-#include "csrc/sparse/entries.h"
 #include "csrc/sparse/pattern_cache.h"
 
 namespace sparseloom {

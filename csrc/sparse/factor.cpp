@@ -1,6 +1,8 @@
-#include <ATen/OpMathType.h>
-#include "csrc/core/op.h"
 #include "csrc/sparse/factor.h"
+
+#include <ATen/OpMathType.h>
+
+#include "csrc/core/op.h"
 
 namespace sparseloom {
 namespace {

@@ -1,10 +1,12 @@
 // Add, maximum and minimum: one op that replays a union's plan on the values.
+#include "csrc/sparse/merge.h"
+
+#include <sparseloom/ops.h>
+
 #include "csrc/core/launch.h"
 #include "csrc/core/op.h"
 #include "csrc/sparse/entries.h"
 #include "csrc/sparse/factor.h"
-#include "csrc/sparse/merge.h"
-#include <sparseloom/ops.h>
 #include "csrc/sparse/union.h"
 
 namespace sparseloom {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <sparseloom/csr.h>
+
 #include "csrc/sparse/merge_kernel.h"
 
 namespace sparseloom {

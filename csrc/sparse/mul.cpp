@@ -1,11 +1,13 @@
+#include "csrc/sparse/mul.h"
+
+#include <sparseloom/ops.h>
+
 #include "csrc/core/launch.h"
 #include "csrc/core/op.h"
 #include "csrc/sparse/edge_scores.h"
 #include "csrc/sparse/entries.h"
 #include "csrc/sparse/factor.h"
-#include "csrc/sparse/mul.h"
 #include "csrc/sparse/mul_kernel.h"
-#include <sparseloom/ops.h>
 #include "csrc/sparse/pattern_cache.h"
 
 namespace sparseloom {

@@ -1,8 +1,10 @@
+#include "csrc/sparse/operands.h"
+
 #include <ATen/OpMathType.h>
 #include <ATen/autocast_mode.h>
 #include <c10/util/safe_numerics.h>
+
 #include "csrc/core/launch.h"
-#include "csrc/sparse/operands.h"
 
 namespace sparseloom {
 namespace {

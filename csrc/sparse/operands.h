@@ -2,8 +2,9 @@
 // of it works on symbolic sizes.
 #pragma once
 
-#include "csrc/core/check.h"
 #include <sparseloom/pattern.h>
+
+#include "csrc/core/check.h"
 
 namespace sparseloom {
 

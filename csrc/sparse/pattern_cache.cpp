@@ -1,9 +1,11 @@
-#include <ATen/ops/from_blob.h>
-#include <c10/core/InferenceMode.h>
-#include "csrc/core/launch.h"
 #include "csrc/sparse/pattern_cache.h"
 
+#include <ATen/ops/from_blob.h>
+#include <c10/core/InferenceMode.h>
+
 #include <algorithm>
+
+#include "csrc/core/launch.h"
 
 namespace sparseloom {
 namespace {

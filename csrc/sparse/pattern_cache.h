@@ -8,16 +8,17 @@
 // tensor; when traced, the functions in transpose.h and union.h give copies.
 #pragma once
 
-#include "csrc/core/check.h"
 #include <sparseloom/pattern.h>
-#include "csrc/sparse/pattern_kernel.h"
-#include "csrc/sparse/transpose.h"
-#include "csrc/sparse/union.h"
 
 #include <atomic>
 #include <list>
 #include <memory>
 #include <mutex>
+
+#include "csrc/core/check.h"
+#include "csrc/sparse/pattern_kernel.h"
+#include "csrc/sparse/transpose.h"
+#include "csrc/sparse/union.h"
 
 namespace sparseloom {
 

@@ -1,6 +1,7 @@
+#include "csrc/sparse/permute.h"
+
 #include "csrc/core/launch.h"
 #include "csrc/core/op.h"
-#include "csrc/sparse/permute.h"
 #include "csrc/sparse/permute_kernel.h"
 
 namespace sparseloom {

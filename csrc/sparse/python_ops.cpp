@@ -1,6 +1,7 @@
 // The C++ interface as ops on plain tensors, which is how Python reaches it and how torch.compile
 // traces it. A pattern is passed as `crow, col, shape`, and a matrix adds its `values`.
 #include <sparseloom/ops.h>
+
 #include "csrc/sparse/pattern_op.h"
 
 namespace sparseloom {

@@ -1,10 +1,12 @@
+#include "csrc/sparse/sampled_matmul.h"
+
+#include <sparseloom/ops.h>
+
 #include "csrc/core/launch.h"
 #include "csrc/sparse/entries.h"
 #include "csrc/sparse/matmul.h"
-#include <sparseloom/ops.h>
 #include "csrc/sparse/pattern_cache.h"
 #include "csrc/sparse/pattern_op.h"
-#include "csrc/sparse/sampled_matmul.h"
 #include "csrc/sparse/sampled_matmul_kernel.h"
 
 namespace sparseloom {

@@ -1,6 +1,7 @@
 // Softmax within groups that are named by an index, with PyTorch Geometric's signature.
-#include "csrc/core/op.h"
 #include <sparseloom/ops.h>
+
+#include "csrc/core/op.h"
 #include "csrc/sparse/permute.h"
 #include "csrc/sparse/softmax.h"
 #include "csrc/sparse/transpose.h"

@@ -1,10 +1,12 @@
+#include "csrc/sparse/softmax.h"
+
+#include <sparseloom/ops.h>
+
 #include "csrc/core/launch.h"
 #include "csrc/core/op.h"
 #include "csrc/sparse/entries.h"
-#include <sparseloom/ops.h>
 #include "csrc/sparse/pattern_cache.h"
 #include "csrc/sparse/permute.h"
-#include "csrc/sparse/softmax.h"
 #include "csrc/sparse/softmax_kernel.h"
 
 namespace sparseloom {

@@ -1,10 +1,12 @@
+#include "csrc/sparse/sum.h"
+
+#include <sparseloom/ops.h>
+
 #include "csrc/core/launch.h"
 #include "csrc/sparse/edge_scores.h"
 #include "csrc/sparse/entries.h"
-#include <sparseloom/ops.h>
 #include "csrc/sparse/pattern_cache.h"
 #include "csrc/sparse/pattern_op.h"
-#include "csrc/sparse/sum.h"
 #include "csrc/sparse/sum_kernel.h"
 
 namespace sparseloom {

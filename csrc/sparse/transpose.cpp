@@ -1,5 +1,6 @@
 #include <ATen/Parallel.h>
 #include <c10/util/safe_numerics.h>
+
 #include "csrc/core/launch.h"
 #include "csrc/sparse/pattern_cache.h"
 #include "csrc/sparse/pattern_op.h"

@@ -7,13 +7,14 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS *_test.cpp ../releases/*/interface.cpp)
+file(GLOB sources CONFIGURE_DEPENDS sparse/*.cpp embedding/*.cpp)
 add_library(sparseloom_test_objects OBJECT ${sources})
-target_link_libraries(sparseloom_test_objects PUBLIC sparseloom::sparseloom GTest::gtest_main)
+target_link_libraries(sparseloom_test_objects
+  PUBLIC sparseloom_private_headers torch::cpu GTest::gtest_main)
 use_torch_pch(sparseloom_test_objects)
 
 add_executable(sparseloom_tests)
-target_link_libraries(sparseloom_tests PRIVATE sparseloom_test_objects)
+target_link_libraries(sparseloom_tests PRIVATE sparseloom_test_objects sparseloom_objects)
 if(SPARSELOOM_SANITIZE STREQUAL thread)
   # ThreadSanitizer cannot see how OpenMP and LibTorch synchronise, so it judges our own threads.
   add_test(NAME sparseloom_races COMMAND sparseloom_tests --gtest_filter=Stress.*)
@@ -24,6 +25,14 @@ else()
 endif()
 
 if(NOT SPARSELOOM_SANITIZE)
+  # What a release promised must link from the exported symbols alone.
+  file(GLOB sources CONFIGURE_DEPENDS ../releases/*/interface.cpp)
+  add_library(released_interfaces MODULE ${sources})
+  target_link_libraries(released_interfaces PRIVATE sparseloom::sparseloom)
+  target_link_options(released_interfaces PRIVATE LINKER:--no-undefined)
+  set_target_properties(released_interfaces PROPERTIES LIBRARY_OUTPUT_DIRECTORY .)
+  use_torch_pch(released_interfaces)
+
   set(prefix "${PROJECT_BINARY_DIR}/installed")
   add_test(NAME install COMMAND ${CMAKE_COMMAND} --install "${PROJECT_BINARY_DIR}" --prefix "${prefix}")
   add_test(NAME outside_project COMMAND ${CMAKE_CTEST_COMMAND}
@@ -36,7 +45,7 @@ if(NOT SPARSELOOM_SANITIZE)
 endif()
 
 if(SPARSELOOM_TRAINER)
-  add_executable(sparseloom_data_tests data/fuzz_test.cpp data/stream_test.cpp)
+  add_executable(sparseloom_data_tests training/fuzz_test.cpp training/stream_test.cpp)
   target_link_libraries(sparseloom_data_tests PRIVATE sparseloom_data GTest::gtest_main)
   target_compile_options(sparseloom_data_tests PRIVATE -O0)
   add_test(NAME sparseloom_data_tests COMMAND sparseloom_data_tests)

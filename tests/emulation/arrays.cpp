@@ -1,6 +1,7 @@
 #include "arrays.h"
 
 #include <random>
+
 #include "csrc/core/cuda/dtype.cuh"
 
 namespace sparseloom::testing {

@@ -3,11 +3,12 @@
 #pragma once
 
 #include <gtest/gtest.h>
-#include "csrc/core/kernel.h"
 
 #include <algorithm>
 #include <cstddef>
 #include <vector>
+
+#include "csrc/core/kernel.h"
 
 namespace sparseloom::testing {
 

@@ -1,5 +1,4 @@
 #include "csrc/sparse/attention_kernel.h"
-
 #include "patterns.h"
 
 namespace sparseloom::testing {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "csrc/core/cuda/context.h"
-
 #include <vector>
+
+#include "csrc/core/cuda/context.h"
 
 namespace sparseloom::testing {
 

@@ -1,5 +1,4 @@
 #include "csrc/sparse/edge_scores_kernel.h"
-
 #include "patterns.h"
 
 namespace sparseloom::testing {

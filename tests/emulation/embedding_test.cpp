@@ -1,9 +1,10 @@
-#include "csrc/embedding/update/update_kernel.h"
-
 #include <algorithm>
 #include <deque>
 #include <numeric>
 
+#include "csrc/embedding/lookup/lookup_kernel.h"
+#include "csrc/embedding/update/collect_kernel.h"
+#include "csrc/embedding/update/update_kernel.h"
 #include "faults.h"
 
 namespace sparseloom::testing {

@@ -1,7 +1,6 @@
 // Both products, which share their layout of features.
 #include "csrc/sparse/matmul_kernel.h"
 #include "csrc/sparse/sampled_matmul_kernel.h"
-
 #include "patterns.h"
 
 namespace sparseloom::testing {

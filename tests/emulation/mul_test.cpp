@@ -1,5 +1,4 @@
 #include "csrc/sparse/mul_kernel.h"
-
 #include "patterns.h"
 
 namespace sparseloom::testing {

@@ -1,6 +1,7 @@
 #include "patterns.h"
 
 #include <numeric>
+
 #include "csrc/sparse/cuda/rows.cuh"
 
 namespace sparseloom::testing {

@@ -1,9 +1,8 @@
 // Patterns whose rows reach every strategy of the kernels.
 #pragma once
 
-#include "csrc/sparse/pattern_kernel.h"
-
 #include "compare.h"
+#include "csrc/sparse/pattern_kernel.h"
 
 namespace sparseloom::testing {
 

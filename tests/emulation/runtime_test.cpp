@@ -1,9 +1,9 @@
 // How the host raises deferred faults, against the stand-ins for CUDA and for torch's streams.
 #include "csrc/core/cuda/runtime.h"
-#include "csrc/sparse/sum_kernel.h"
 
 #include "arrays.h"
 #include "context.h"
+#include "csrc/sparse/sum_kernel.h"
 
 namespace sparseloom {
 

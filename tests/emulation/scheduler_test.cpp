@@ -1,9 +1,9 @@
 // The emulation itself must notice the mistakes that it is there to catch.
 #include <numeric>
-#include "csrc/core/cuda/reduce.cuh"
 
 #include "arrays.h"
 #include "context.h"
+#include "csrc/core/cuda/reduce.cuh"
 
 namespace sparseloom::testing {
 namespace {

@@ -1,7 +1,5 @@
-#include "csrc/sparse/softmax_kernel.h"
-
 #include "csrc/sparse/cuda/window.cuh"
-
+#include "csrc/sparse/softmax_kernel.h"
 #include "patterns.h"
 
 namespace sparseloom::testing {

@@ -1,5 +1,4 @@
 #include "csrc/sparse/sum_kernel.h"
-
 #include "patterns.h"
 
 namespace sparseloom::testing {

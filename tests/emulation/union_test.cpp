@@ -1,6 +1,5 @@
 // Planning a union, and replaying the plan.
 #include "csrc/sparse/merge_kernel.h"
-
 #include "patterns.h"
 
 namespace sparseloom::testing {

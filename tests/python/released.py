@@ -1,7 +1,8 @@
 """What a release promises: its interface, and files that it wrote.
 
-Run this with a version, as in `python released.py 0.1`, to add a folder to tests/releases, and
-write its interface.cpp by hand. The folders that are there must never change.
+Run this with a version, as in `python released.py 0.1`, to add a folder to tests/releases. Then
+cut its interface.txt down to what the user docs show, and write its interface.cpp by hand. The
+stored files of the folders that are there must never change.
 """
 
 import inspect

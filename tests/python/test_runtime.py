@@ -18,10 +18,9 @@ OLDER = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(NATIVE)] if NATIVE in INSTRUCT
 KERNEL_TESTS = [
     *(f"sparse/test_{name}.py" for name in ("vectors", "against_dense", "semantics")),
     "sparse/test_csr.py::test_from_coo_against_numpy",
-    *(f"embedding/test_{name}.py" for name in ("lookup", "optimizers")),
-    "embedding/test_large.py::test_stochastic_rounding_accumulates_small_updates",
-    "trainer/test_layers.py::test_linear_maps_have_the_gradients_of_their_formula",
-    "trainer/test_layers.py::test_the_interaction_has_the_gradient_of_its_formula",
+    *(f"embedding/lookup/test_{name}.py" for name in ("lookup", "plain_ids")),
+    "embedding/optimizers/test_optimizers.py",
+    "embedding/table/test_large.py::test_stochastic_rounding_accumulates_small_updates",
 ]
 
 

@@ -3,18 +3,14 @@
 from sparseloom import _pytree, _shape_inference, optim  # noqa: F401
 from sparseloom._activations import take_gradients, tpu_embedding_activations
 from sparseloom._bags import Bags
-from sparseloom._check import check
-from sparseloom._csr import CSR
+from sparseloom._csr import CSR, add, matmul, mul
 from sparseloom._embedding import Embedding, QuantizedTable, Traffic, clip_grad_norm_
 from sparseloom._functional import (
-    add,
     attention,
     edge_scores,
     log_softmax,
-    matmul,
     maximum,
     minimum,
-    mul,
     sampled_matmul,
     segment_softmax,
     softmax,
@@ -22,6 +18,7 @@ from sparseloom._functional import (
 )
 from sparseloom._pattern import Pattern
 from sparseloom._run import Run, load
+from sparseloom._runtime import check, empty_cache
 from sparseloom._table_config import FeatureConfig, Initializer, TableConfig
 
 __version__ = "0.1.0"
@@ -42,6 +39,7 @@ __all__ = [
     "check",
     "clip_grad_norm_",
     "edge_scores",
+    "empty_cache",
     "load",
     "log_softmax",
     "matmul",

@@ -42,5 +42,6 @@ def _main_under_torchrun(arguments: Sequence[str]) -> int:
 if __name__ == "__main__":
     # Python's own handler would not run until the command had ended.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    library().sparseloom_own_process()
     has_peers = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
     sys.exit((_main_under_torchrun if has_peers else main)(sys.argv[1:]))

@@ -2,15 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from sparseloom._library import ops
+from sparseloom._torch_private import disable_dynamo, register_ordered_effect
 
 # Without this, torch.compile would merge two equal deposits into one.
 _library = torch.library.Library("sparseloom", "FRAGMENT")
-_library._register_effectful_op(
-    "sparseloom::_deposit_gradient", torch._library.effects.EffectType.ORDERED
-)
+register_ordered_effect(_library, "sparseloom::_deposit_gradient")
 
 
 def tpu_embedding_activations(
@@ -22,7 +20,7 @@ def tpu_embedding_activations(
     )
 
 
-@_disable_dynamo
+@disable_dynamo
 def take_gradients(variable: Tensor) -> dict[tuple[int, int], Tensor]:
     """Returns and clears what backward collected for a variable, by ``(table_id, lookup_id)``."""
     keys, gradients = ops._take_gradients(variable)

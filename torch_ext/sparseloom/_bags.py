@@ -102,7 +102,7 @@ def _is_packed_like(nested: Any, other: Any) -> bool:
 
 
 def to_engine_inputs(features: Any, rows_are_bags: Container[str]) -> tuple[Any, Any]:
-    """The ``IdLists`` and ``BagLists`` of csrc/embedding/bindings.cpp."""
+    """The ``IdLists`` and ``BagLists`` of embedding/module/bindings.cpp."""
     if not hasattr(features, "items"):
         raise TypeError(
             f"Embedding: features must map names to ids, but is {type(features).__name__}"

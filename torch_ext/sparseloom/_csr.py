@@ -1,17 +1,17 @@
-"""A sparse matrix: a pattern and its values."""
+"""A sparse matrix, which is a pattern and its values, and the ops behind its operators."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
 
-import sparseloom
-from sparseloom._dynamo import keep_the_order_of_matmul
 from sparseloom._library import ops
 from sparseloom._pattern import Pattern, Shape
+from sparseloom._torch_private import keep_the_order_of_matmul
 
 if TYPE_CHECKING:
     import scipy.sparse
@@ -181,21 +181,21 @@ class CSR:
         return scipy.sparse.csr_array(arrays, shape=self.shape, copy=True)
 
     def __add__(self, other: CSR) -> CSR:
-        return sparseloom.add(self, other)
+        return add(self, other)
 
     def __sub__(self, other: CSR) -> CSR:
-        return sparseloom.add(self, other, beta=-1)
+        return add(self, other, beta=-1)
 
     def __mul__(self, other: CSR | Tensor | float) -> CSR:
-        return sparseloom.mul(self, other)
+        return mul(self, other)
 
     __rmul__ = __mul__
 
     def __neg__(self) -> CSR:
-        return sparseloom.mul(self, -1)
+        return mul(self, -1)
 
     def __matmul__(self, other: Tensor) -> Tensor:
-        return sparseloom.matmul(self, other)
+        return matmul(self, other)
 
     @classmethod
     def __torch_function__(
@@ -228,6 +228,70 @@ class CSR:
             for name, tensor in tensors.items()
         ]
         return "CSR(" + ",\n    ".join(lines) + ")"
+
+
+Sparse = TypeVar("Sparse", CSR, Tensor)
+
+
+def is_coo(matrix: object) -> TypeGuard[Tensor]:
+    return isinstance(matrix, Tensor) and matrix.layout == torch.sparse_coo
+
+
+def _is_dense(operand: object) -> TypeGuard[Tensor]:
+    return isinstance(operand, Tensor) and operand.layout == torch.strided
+
+
+def as_csr(matrix: object, op: str, name: str = "A") -> CSR:
+    if isinstance(matrix, CSR):
+        return matrix
+    if isinstance(matrix, Tensor) and not _is_dense(matrix):
+        return CSR.from_torch(matrix)
+    found = "a dense tensor" if _is_dense(matrix) else type(matrix).__name__
+    raise TypeError(f"{op}: {name} must be an sl.CSR or a torch.sparse tensor, but is {found}")
+
+
+def _as_factor(factor: Tensor | float) -> Tensor:
+    if isinstance(factor, Tensor):
+        return factor
+    dtype = torch.int64 if isinstance(factor, Integral) else torch.float64
+    return torch.scalar_tensor(factor, dtype=dtype, device="cpu")
+
+
+def of_the_kind_of(given: object, result: CSR) -> Any:
+    return result.to_torch(given.layout) if isinstance(given, Tensor) else result
+
+
+def combine(op: str, on_coo: Any, on_csr: Any, A: Sparse, B: CSR | Tensor, *rest: Tensor) -> Sparse:
+    if is_coo(A) and is_coo(B):
+        return on_coo(A, B, *rest)
+    a, b = as_csr(A, op), as_csr(B, op, "B")
+    return of_the_kind_of(A, CSR._from_parts(on_csr(*a._stored(), *b._stored(), *rest), a.shape))
+
+
+def mul(A: Sparse, b: CSR | Tensor | float) -> Sparse:
+    """``A * b``. A dense ``b`` broadcasts to ``A.shape``, then over heads, and keeps A's pattern.
+
+    With a sparse ``b`` the result has the entries that both have.
+    """
+    factor = b if isinstance(b, CSR) else _as_factor(b)
+    if not _is_dense(factor):
+        return combine("mul", ops._coo_mul, ops._csr_mul_csr, A, factor)
+    if is_coo(A):
+        return ops._coo_mul(A, factor)
+    a = as_csr(A, "mul")
+    return of_the_kind_of(A, CSR._wrap(a._pattern, ops._csr_mul.default(*a._stored(), factor)))
+
+
+def add(
+    A: Sparse, B: CSR | Tensor, alpha: Tensor | float = 1.0, beta: Tensor | float = 1.0
+) -> Sparse:
+    """``alpha * A + beta * B`` on the union of the patterns."""
+    return combine("add", ops._coo_add, ops._csr_add, A, B, _as_factor(alpha), _as_factor(beta))
+
+
+def matmul(A: CSR | Tensor, X: Tensor) -> Tensor:
+    """The dense product ``A @ X``, for each head."""
+    return ops._csr_matmul(*as_csr(A, "matmul")._stored(), X)
 
 
 def _checked(pattern: Pattern, values: Tensor) -> Tensor:

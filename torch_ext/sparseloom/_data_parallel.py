@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from sparseloom._table_module import TableModule
 from sparseloom._tables import NEEDS_GROUP, Tables
+from sparseloom._torch_private import disable_dynamo, list_buffers_again, running_data_parallel
 
 _tables_by_wrapper: weakref.WeakKeyDictionary[nn.Module, list[TableModule]] = (
     weakref.WeakKeyDictionary()
@@ -26,7 +26,7 @@ def check_wrappers(tables: Tables, is_under_fsdp: bool, variable: Tensor | None)
             "process_group=torch.distributed.group.WORLD to sl.Embedding, and "
             "ignored_params={embedding.variable} to fully_shard."
         )
-    if tables.group is None and (wrapper := DistributedDataParallel._active_ddp_module):
+    if tables.group is None and (wrapper := running_data_parallel()):
         _refuse_several_ranks(wrapper)
 
 
@@ -55,13 +55,13 @@ def _tables_in(model: nn.Module) -> dict[str, TableModule]:
     return {f"{path}.weight": each for path, each in modules if isinstance(each, TableModule)}
 
 
-@_disable_dynamo
+@disable_dynamo
 def _before_forward(wrapper: DistributedDataParallel, _inputs: Any) -> None:
     if wrapper not in _tables_by_wrapper:
         # Like parameters, whole tables are broadcast as the wrapper is made, and not at each step.
         found = _tables_in(wrapper.module)
         wrapper.parameters_to_ignore.update(found)
-        wrapper._assign_modules_buffers()
+        list_buffers_again(wrapper)
         _tables_by_wrapper[wrapper] = list(found.values())
     # With `prefetch`, the lookup itself is outside the wrapper.
     if torch.is_grad_enabled() and any(each.trains_alone for each in _tables_by_wrapper[wrapper]):

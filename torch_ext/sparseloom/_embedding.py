@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 from torch.distributed import ProcessGroup
 
 from sparseloom import _optimizer_step, optim
@@ -18,6 +17,7 @@ from sparseloom._from_modules import features_like, placement_of
 from sparseloom._library import ops
 from sparseloom._table_config import FeatureConfig, TableConfig
 from sparseloom._tables import Tables
+from sparseloom._torch_private import disable_dynamo
 
 Batch = TypeVar("Batch")
 Features = Mapping[str, Tensor | Bags]
@@ -121,7 +121,7 @@ class Embedding(EmbeddingState):
     def process_group(self) -> ProcessGroup | None:
         return self._tables.group
 
-    @_disable_dynamo
+    @disable_dynamo
     def forward(self, features: Features) -> dict[str, Tensor]:
         """The activations of the given features, which may be any of the configured ones."""
         engine, training = self._start_lookup()
@@ -143,17 +143,17 @@ class Embedding(EmbeddingState):
             waiting.extend(islice(prepared, 1))
             yield batch, activations
 
-    @_disable_dynamo
+    @disable_dynamo
     def _prepare(self, features: Any) -> Any:
         engine, training = self._start_lookup()
         return engine.prefetch(training, *self._inputs(features, training))
 
-    @_disable_dynamo
+    @disable_dynamo
     def _finish(self, pending: Any) -> dict[str, Tensor]:
         engine, training = self._start_lookup()
         return self._in_order(engine.finish(training, pending))
 
-    @_disable_dynamo
+    @disable_dynamo
     def enqueue(self, features: Features) -> None:
         """Checks and copies a batch, and groups its ids in the background.
 
@@ -162,7 +162,7 @@ class Embedding(EmbeddingState):
         engine, training = self._start_lookup()
         engine.enqueue(training, *self._inputs(features, training))
 
-    @_disable_dynamo
+    @disable_dynamo
     def dequeue(self) -> dict[str, Tensor]:
         """The activations of the oldest enqueued batch, from the tables as they are now."""
         engine, training = self._start_lookup()
@@ -182,7 +182,7 @@ class Embedding(EmbeddingState):
     def _in_order(self, found: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: found[name] for name in self._tables.features if name in found}
 
-    @_disable_dynamo
+    @disable_dynamo
     def apply_gradients(self) -> None:
         """One fused update of the rows that were touched, if no optimizer has made it yet.
 
@@ -190,7 +190,7 @@ class Embedding(EmbeddingState):
         """
         _optimizer_step.apply_by_hand(self._tables)
 
-    @_disable_dynamo
+    @disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the collected gradients."""
         self._tables.engine.zero_grad(set_to_none)
@@ -252,7 +252,7 @@ class Embedding(EmbeddingState):
         return f"features={list(self.features)}"
 
 
-@_disable_dynamo
+@disable_dynamo
 def clip_grad_norm_(
     model: nn.Module | Iterable[nn.Module], max_norm: float, norm_type: float = 2.0
 ) -> Tensor:

@@ -17,6 +17,13 @@ from sparseloom._state_dict import AnyAttribute, load_state
 from sparseloom._table_config import in_memory
 from sparseloom._table_module import BufferWatch, StateModule, TableModule
 from sparseloom._tables import Tables
+from sparseloom._torch_private import (
+    SUBMODULES_KEY,
+    buffers_of,
+    is_under_fsdp,
+    parameters_of,
+    submodules_of,
+)
 from sparseloom._variable import Variable, bind, has_gradient
 
 
@@ -33,7 +40,7 @@ class EmbeddingState(StateModule):
         return self._tables.engine
 
     def __getattr__(self, name: str) -> Any:
-        if name == "weight" and name not in self._modules:
+        if name == "weight" and name not in submodules_of(self):
             raise AttributeError(
                 "sl.Embedding has no weight of its own: table(name) gives a table's rows. Only a "
                 "lookup gives them gradients, so for a tied output or a penalty, look the ids up."
@@ -43,21 +50,18 @@ class EmbeddingState(StateModule):
     def _start_lookup(self) -> tuple[Any, bool]:
         """The engine, and the mode to look up in. Refuses a lookup that would train wrongly."""
         self._follow_loaders(only_weights=True)
-        tables, variable = self._tables, self._parameters.get("variable")
+        tables, variable = self._tables, parameters_of(self).get("variable")
         if variable is not None and variable.is_meta and not tables.variable.is_meta:
             raise RuntimeError("Embedding: variable is on the meta device; load a state dict")
         is_trainable = variable is None or variable.requires_grad
         if is_trainable and torch.is_grad_enabled() and tables.has_thawed_table():
             if self.training:
-                check_wrappers(tables, self._is_under_fsdp(), variable)
+                check_wrappers(tables, is_under_fsdp(self), variable)
                 tables.loop.was_looked_up, tables.loop.found_inf = True, None
                 tables.loop.is_scaled = tables.loop.is_scaled and has_gradient(tables)
             else:
                 tables.loop.was_evaluated = True
         return tables.engine, is_trainable and self.training
-
-    def _is_under_fsdp(self) -> bool:
-        return "_is_fsdp_managed_module" in self.__dict__
 
     def _hold(self, tables: Tables) -> None:
         self._tables = tables
@@ -67,7 +71,7 @@ class EmbeddingState(StateModule):
         for module in self._table_modules.values():
             module.train(self.training)
         # Not add_module, since a table's name may have a dot, or be that of a method.
-        self._modules.update(self._table_modules)
+        submodules_of(self).update(self._table_modules)
         self._follow_engine()
         _optimizer_step.watch_optimizers()
         watch_wrappers()
@@ -78,7 +82,7 @@ class EmbeddingState(StateModule):
     def _renew_variable(self, requires_grad: bool) -> None:
         variable = nn.Parameter(self._tables.variable.detach(), requires_grad)
         bind(variable, self._tables)
-        self._parameters["variable"] = variable
+        parameters_of(self)["variable"] = variable
 
     def _follow_engine(self) -> None:
         for module in self._table_modules.values():
@@ -92,13 +96,13 @@ class EmbeddingState(StateModule):
         So does ``torch.func.functional_call``, which later puts back only the weights. A lookup
         needs no more than those, and so leaves the rest waiting.
         """
-        tables, variable = self._tables, self._parameters.get("variable")
+        tables, variable = self._tables, parameters_of(self).get("variable")
         if self._watch.sees_a_change():
             self._adopt_buffers(only_weights and not tables.variable.is_meta)
         if variable is None or variable is tables.variable or variable.is_meta:
             return
         is_ours_to_train = isinstance(variable, nn.Parameter) or variable.requires_grad
-        if is_ours_to_train and not self._is_under_fsdp():
+        if is_ours_to_train and not is_under_fsdp(self):
             self._adopt_variable(variable)
 
     def _adopt_buffers(self, only_weights: bool) -> None:
@@ -120,7 +124,7 @@ class EmbeddingState(StateModule):
         finally:
             self._follow_engine()
         for module, key, tensor in left:
-            module._buffers[key] = tensor
+            buffers_of(module)[key] = tensor
 
     def _adopt_variable(self, variable: Tensor) -> None:
         tables = self._tables
@@ -136,7 +140,7 @@ class EmbeddingState(StateModule):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._follow_loaders()
-        tables, variable = self._tables, self._parameters.get("variable")
+        tables, variable = self._tables, parameters_of(self).get("variable")
         # `fn` is opaque, so what it does to two small tensors tells what was asked for.
         narrow, wide = (
             fn(torch.empty(1, dtype=dtype, device=tables.variable.device))
@@ -146,13 +150,13 @@ class EmbeddingState(StateModule):
         if narrow.is_cpu and narrow.is_shared():
             tables.share_memory()
         self._follow_engine()
-        if self._is_under_fsdp() and not isinstance(variable, Variable):
+        if is_under_fsdp(self) and not isinstance(variable, Variable):
             return super()._apply(fn, recurse)
-        self._parameters["variable"] = None  # Its dtype is the engine's to choose.
+        parameters_of(self)["variable"] = None  # Its dtype is the engine's to choose.
         try:
             return super()._apply(fn, recurse)
         finally:
-            self._parameters["variable"] = variable
+            parameters_of(self)["variable"] = variable
             self._leave_or_enter_meta()
 
     def _leave_or_enter_meta(self) -> None:
@@ -207,7 +211,9 @@ class EmbeddingState(StateModule):
         self._follow_loaders()
         state = super().__getstate__()
         ours = state.pop("_table_modules")
-        state["_modules"] = {name: each for name, each in self._modules.items() if name not in ours}
+        state[SUBMODULES_KEY] = {
+            name: each for name, each in submodules_of(self).items() if name not in ours
+        }
         del state["_tables"], state["_watch"]
         return state
 

@@ -1,8 +1,7 @@
 """A table's tensors in a memory-mapped file, in the safetensors format."""
 
 import fcntl
-import json
-import math
+import functools
 import mmap
 import os
 import weakref
@@ -12,22 +11,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from sparseloom._library import ops
 from sparseloom._table_config import TableConfig
 from sparseloom._writer_lock import NOTE_BYTES, WriterLock
 from sparseloom.optim import Optimizer
 
 _METADATA = {"format": "sparseloom.table", "version": "1"}
+_LENGTH_BYTES = 8
 _HEADER_BYTES = 4096 - 16  # The two counters come next, so that the rows start on a page.
 _NOTE = _HEADER_BYTES - NOTE_BYTES  # where the writer's note starts, in the header's padding
-_DTYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.int64: "I64",
-}
+_FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
 
 
 class Share(NamedTuple):
@@ -53,14 +49,15 @@ class MappedTable:
         if share is not None:
             rows = f"[{share.first}, {share.end}) of {table.vocabulary_size}"
             metadata = {**_METADATA, "ranks": str(share.ranks), "rows": rows}
-        header, size = _header(layout, metadata)
+        text, starts = ops._safetensors_header(layout, metadata, _HEADER_BYTES - _LENGTH_BYTES)
+        header = len(text).to_bytes(_LENGTH_BYTES, "little") + text.encode()
+        size = _HEADER_BYTES + sum(tensor.nbytes for tensor in layout.values())
 
         self._draft = self.path.with_name(f"{self.path.name}.sparseloom-draft")
         self.is_new = not self.path.exists() and self._start_draft(header, size)
         if not self.is_new:
             self._open(self.path)
-            found = os.pread(self._file, _NOTE, 0), os.fstat(self._file).st_size
-            if found != (header[:_NOTE], size):
+            if os.fstat(self._file).st_size != size or not self._has_header(header):
                 raise ValueError(
                     f"{self.path} is not the file of a table with this shape, dtype and "
                     f"optimizer{'' if share is None else ', on these ranks'}. "
@@ -70,14 +67,19 @@ class MappedTable:
         self.lock = WriterLock(self.path, self._file, self._memory, _NOTE, table.accept_interrupted)
         self.lock.check_at_opening(is_reader=table.frozen)
 
-        self.tensors = {}
-        offset = _HEADER_BYTES
-        for name, (shape, dtype) in layout.items():
-            if 0 not in shape:
-                count = math.prod(shape)
-                flat = torch.frombuffer(self._memory, dtype=dtype, count=count, offset=offset)
-                self.tensors[name] = flat.view(shape)
-                offset += flat.nbytes
+        self.tensors = {
+            name: torch.frombuffer(
+                self._memory, dtype=like.dtype, count=like.numel(), offset=_HEADER_BYTES + start
+            ).view(like.shape)
+            for (name, like), start in zip(layout.items(), starts, strict=True)
+            if like.numel() > 0
+        }
+
+    def _has_header(self, header: bytes) -> bool:
+        found = os.pread(self._file, _NOTE, 0)
+        return found[:_LENGTH_BYTES] == header[:_LENGTH_BYTES] and ops._safetensors_headers_agree(
+            found[_LENGTH_BYTES:], header[_LENGTH_BYTES:]
+        )
 
     def _open(self, path: Path, flags: int = 0) -> None:
         self._file = os.open(path, os.O_RDWR | flags, 0o666)
@@ -147,34 +149,19 @@ def _path_of(table: TableConfig, share: Share | None) -> Path:
     return path
 
 
-_Layout = dict[str, tuple[list[int], torch.dtype]]
-
-
-def _layout(table: TableConfig, optimizer: Optimizer, share: Share | None) -> _Layout:
-    """The widest types come first, so that every tensor is aligned."""
-    if table.dynamic or table.dtype not in _DTYPES or min(table.vocabulary_size, table.dim) < 1:
+def _layout(table: TableConfig, optimizer: Optimizer, share: Share | None) -> dict[str, Tensor]:
+    """Meta tensors. The widest types come first, so that every tensor is aligned."""
+    if table.dynamic or table.dtype not in _FLOATS or min(table.vocabulary_size, table.dim) < 1:
         raise ValueError("TableConfig: a mapped table needs a fixed, positive size and floats")
     shape = [
         int(table.vocabulary_size) if share is None else share.end - share.first,
         int(table.dim),
     ]
     math_dtype = torch.promote_types(table.dtype, torch.float32)
-    slots = {
-        name: (shape[:1] if is_rowwise else shape, math_dtype)
+    empty = functools.partial(torch.empty, device="meta")
+    arrays = {"weight": empty(shape, dtype=table.dtype)} | {
+        name: empty(shape[:1] if is_rowwise else shape, dtype=math_dtype)
         for name, is_rowwise in optimizer._slot_is_rowwise.items()
     }
-    layout: _Layout = {"weight": (shape, table.dtype), **slots}
-    ordered = sorted(layout.items(), key=lambda item: -item[1][1].itemsize)
-    counters: _Layout = {"seed": ([], torch.int64), "step": ([], torch.int64)}
-    return counters | dict(ordered)
-
-
-def _header(layout: _Layout, metadata: dict[str, str]) -> tuple[bytes, int]:
-    """The header, and the size of the whole file."""
-    entries: dict[str, object] = {"__metadata__": metadata}
-    end = 0
-    for name, (shape, dtype) in layout.items():
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        entries[name] = {"dtype": _DTYPES[dtype], "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(entries).encode().ljust(_HEADER_BYTES - 8)
-    return len(text).to_bytes(8, "little") + text, _HEADER_BYTES + end
+    counters = dict.fromkeys(["seed", "step"], empty([], dtype=torch.int64))
+    return counters | dict(sorted(arrays.items(), key=lambda item: -item[1].itemsize))

@@ -5,17 +5,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR
-from torch.utils._pytree import tree_leaves
 
 from sparseloom._row_gradients import plain_grad
 from sparseloom._schedule import note_rate
 from sparseloom._tables import Tables
+from sparseloom._torch_private import after_backward, disable_dynamo, tree_leaves, version_of
 from sparseloom._variable import all_tables, tables_in
 
 
@@ -26,7 +24,7 @@ def observe_torch() -> None:
 
 
 def _after(owner: type, name: str, observer: Callable[[Any, Any], None]) -> None:
-    method, observer = getattr(owner, name), _disable_dynamo(observer)
+    method, observer = getattr(owner, name), disable_dynamo(observer)
 
     @functools.wraps(method)
     def observed(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -68,9 +66,9 @@ def _note_what_backward_reaches(_gradient: Tensor) -> None:
             if _version_of_gradient(tables) != version:
                 tables.loop.is_scaled = True
 
-    torch.autograd.Variable._execution_engine.queue_callback(afterwards)
+    after_backward(afterwards)
 
 
 def _version_of_gradient(tables: Tables) -> int | None:
     gradient = plain_grad.__get__(tables.variable)
-    return None if gradient is None else gradient._version
+    return None if gradient is None else version_of(gradient)

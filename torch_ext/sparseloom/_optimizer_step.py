@@ -4,7 +4,6 @@ import functools
 import weakref
 from typing import Any
 
-from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
@@ -12,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from sparseloom._observers import observe_torch
 from sparseloom._schedule import Group, note_rate
 from sparseloom._tables import Tables
+from sparseloom._torch_private import disable_dynamo
 from sparseloom._variable import all_tables, has_gradient, tables_in
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -59,7 +59,7 @@ def _held_by(optimizer: Optimizer) -> dict[Tables, Group]:
     return {tables: group for group in optimizer.param_groups for tables in tables_in(group)}
 
 
-@_disable_dynamo
+@disable_dynamo
 def _before_any_step(optimizer: Optimizer, *_: Any) -> None:
     held = _held_by(optimizer)
     for tables in all_tables():
@@ -72,7 +72,7 @@ def _before_any_step(optimizer: Optimizer, *_: Any) -> None:
         _last_hooks[optimizer] = optimizer.register_step_pre_hook(_before_step)
 
 
-@_disable_dynamo
+@disable_dynamo
 def _before_step(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Arguments | None:
@@ -86,7 +86,7 @@ def _before_step(
 
     waiting = dict(held)
 
-    @_disable_dynamo
+    @disable_dynamo
     def closure_then_step() -> Any:
         loss = closure()
         for tables, group in held.items():

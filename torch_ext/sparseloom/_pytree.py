@@ -3,11 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch.utils._pytree as pytree
-from torch.utils.data._utils.collate import default_collate_fn_map
-
 from sparseloom._csr import CSR
 from sparseloom._pattern import Pattern
+from sparseloom._torch_private import default_collate_fn_map, pytree
 
 
 def _register(cls: type, names: tuple[str, ...], rebuild: Any) -> None:

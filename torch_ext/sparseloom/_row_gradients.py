@@ -1,9 +1,9 @@
 """The gradient of an ``Embedding``'s variable, through which torch's tools reach the rows'.
 
 While gradients wait in the engine, the variable's own is a tiny known number, and whatever scales
-that number scales them (see csrc/embedding/gradients.h). Python sees it as a ``RowGradients``,
-which asks the engine for all that needs the rows themselves. So a loop that does not clip pays
-nothing.
+that number scales them (see csrc/embedding/update/gradients.h). Python sees it as a
+``RowGradients``, which asks the engine for all that needs the rows themselves. So a loop that does
+not clip pays nothing.
 """
 
 import math
@@ -12,10 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _foreach_utils
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sparseloom._tables import NEEDS_GROUP, Tables
+from sparseloom._torch_private import (
+    FOREACH_PREFIX,
+    UNSCALE_OP,
+    allow_foreach_on_gradients,
+    tree_leaves,
+    tree_map_only,
+    version_of,
+)
 
 CANNOT_EDIT = (
     "Embedding: variable.grad stands for the gradients of the tables' rows, which can be scaled, "
@@ -54,13 +60,13 @@ class RowGradients(Tensor):
         rows = number.as_subclass(RowGradients)
         rows.tables, rows.number, rows.at_order = tables, number, at_order
         rows.is_scaled, rows.is_magnitude = True, False
-        rows.source, rows.source_version = number, number._version
+        rows.source, rows.source_version = number, version_of(number)
         return rows
 
     def derive(self, number: Tensor, at_order: Callable[[float], Tensor]) -> "RowGradients":
         rows = number.as_subclass(RowGradients)
         rows.__dict__.update(self.__dict__, number=number, at_order=at_order)
-        rows.source_version = self.source._version if self.is_view() else self.source_version
+        rows.source_version = version_of(self.source) if self.is_view() else self.source_version
         return rows
 
     def is_view(self) -> bool:
@@ -71,7 +77,7 @@ class RowGradients(Tensor):
         """Of the gradient that it has now."""
         if not self.is_scaled or plain_grad.__get__(variable) is not self.source:
             return False
-        return self.is_view() or self.source._version == self.source_version
+        return self.is_view() or version_of(self.source) == self.source_version
 
     def clamp_rows(self, min: float | None = None, max: float | None = None) -> None:
         if not self.is_view():
@@ -88,7 +94,7 @@ class RowGradients(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name, kwargs = func.__name__.removeprefix("_foreach_"), kwargs or {}
+        name, kwargs = func.__name__.removeprefix(FOREACH_PREFIX), kwargs or {}
         if name == "__get__" and func.__self__ is not Tensor.data:
             return func(args[0].number)
         if name == "__set__" and func.__self__ is Tensor.data and isinstance(args[0], cls):
@@ -101,7 +107,7 @@ class RowGradients(Tensor):
             return _edit(func, _EDITS[name], args, kwargs)
         if name.endswith("_") and name[:-1] in _SCALINGS and _rows_in(args[0]):
             return _scale(func, args, kwargs)
-        if name == "_amp_foreach_non_finite_check_and_unscale_":
+        if name == UNSCALE_OP:
             for rows in found:
                 rows.tables.engine.expect_updates()  # It may skip any number of the first steps.
                 rows.tables.loop.found_inf, rows.tables.loop.is_scaled = args[1], False
@@ -113,7 +119,7 @@ class RowGradients(Tensor):
 
 
 # Or clipping would take the dense gradients one at a time.
-_foreach_utils._foreach_supported_types.append(RowGradients)
+allow_foreach_on_gradients(RowGradients)
 
 # These name torch's functions, and their foreach forms too.
 _SCALINGS = {"mul", "rmul", "div", "truediv", "neg", "clone", "to", "cpu", "float", "double"}
@@ -181,9 +187,9 @@ def _read(
     func: Any, name: str, found: list[RowGradients], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     """Any other function may read the number, but not change it."""
-    before = [(rows.number, rows.number._version, rows.number.clone()) for rows in found]
+    before = [(rows.number, version_of(rows.number), rows.number.clone()) for rows in found]
     result = func(*plain(args), **plain(kwargs))
-    if any(number._version != version for number, version, _ in before):
+    if any(version_of(number) != version for number, version, _ in before):
         for number, _, value in before:
             number.copy_(value)
         raise RuntimeError(CANNOT_EDIT.format(func.__name__))

@@ -6,11 +6,10 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sparseloom._state_dict import load_state, state_of
 from sparseloom._tables import Tables
+from sparseloom._torch_private import disable_dynamo, tree_leaves, tree_map_only
 
 CANNOT_REPLACE = (
     'Embedding: the weight of table "{}" cannot be replaced or communicated, since it is sharded, '
@@ -52,7 +51,7 @@ class RowsProxy(Tensor):
         return self.tables.configs[self.table_name].dynamic
 
     @classmethod
-    @_disable_dynamo
+    @disable_dynamo
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

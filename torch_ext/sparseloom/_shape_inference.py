@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import sparseloom._library  # noqa: F401  (defines the ops)
+from sparseloom._torch_private import check_when_known
 
 _PLAN_BLOCK_ENTRIES = 64
 _PLAN_BLOCK_WORDS = 4
@@ -27,7 +28,9 @@ def _union(
     most_entries = col.shape[0] + b_col.shape[0]
     dtype = torch.promote_types(col.dtype, b_col.dtype)
     if dtype == torch.int32:
-        torch._check(most_entries < 2**31, lambda: f"{op}: a union this large needs int64 indices")
+        check_when_known(
+            most_entries < 2**31, lambda: f"{op}: a union this large needs int64 indices"
+        )
     blocks = (most_entries + _PLAN_BLOCK_ENTRIES - 1) // _PLAN_BLOCK_ENTRIES
     return (
         crow.new_empty(crow.shape, dtype=dtype),

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from sparseloom._tables import Tables
+from sparseloom._torch_private import sharded_tensor_from, sharded_tensor_module
 
 # A checkpoint is read chunk by chunk, so this bounds what a rank reads beyond its own rows.
 _CHUNK_ELEMENTS = 2**22
@@ -20,8 +21,7 @@ _ONLY_A_PART = (
 
 def sharded_tensor(tables: Tables, name: str, rows: Tensor) -> Tensor:
     """Shares the memory of ``rows``, which are this rank's. It does not communicate."""
-    from torch.distributed._shard import sharded_tensor as st
-
+    st = sharded_tensor_module()
     group, table = tables.group, tables.configs[name]
     assert group is not None
     step = max(_CHUNK_ELEMENTS // table.dim, 1)
@@ -37,7 +37,7 @@ def sharded_tensor(tables: Tables, name: str, rows: Tensor) -> Tensor:
                 ours.append(st.Shard(chunk, everyones[-1]))
     size = torch.Size([table.vocabulary_size, *rows.shape[1:]])
     metadata = st.ShardedTensorMetadata(everyones, size, st.TensorProperties(dtype=rows.dtype))
-    tensor = st.ShardedTensor._init_from_local_shards_and_global_metadata(ours, metadata, group)
+    tensor = sharded_tensor_from(ours, metadata, group)
     if group.size() > 1:
         tensor.__class__ = _sharded_rows_class()
     return tensor
@@ -46,14 +46,14 @@ def sharded_tensor(tables: Tables, name: str, rows: Tensor) -> Tensor:
 @functools.cache
 def _sharded_rows_class() -> Any:
     """Made when first needed, since its base is slow to import."""
-    from torch.distributed._shard.sharded_tensor import ShardedTensor
+    base: Any = sharded_tensor_module().ShardedTensor
 
     def kept(result: Any) -> Any:
-        if type(result) is ShardedTensor:
+        if type(result) is base:
             result.__class__ = ShardedRows
         return result
 
-    class ShardedRows(ShardedTensor):
+    class ShardedRows(base):  # type: ignore[misc]
         """Says what to do when pickle or safetensors takes it, or a copy, for a whole table."""
 
         @classmethod

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
 from sparseloom._rows_proxy import CANNOT_REPLACE, RowsProxy
 from sparseloom._state_dict import state_of
 from sparseloom._tables import Tables
+from sparseloom._torch_private import buffers_of, disable_dynamo, no_torch_function, version_of
 
 
 class StateModule(nn.Module):
     """A module whose stored tensors belong to the engine.
 
-    Each has an entry in ``_buffers``, where loaders look for it and put their own. Only a
+    Each has an entry among the buffers, where loaders look for it and put their own. Only a
     table's weights are in it. The other entries are None, so that nothing averages, casts or
     broadcasts an optimizer's state.
     """
@@ -30,14 +30,14 @@ class StateModule(nn.Module):
 
     def _show(self, entries: dict[str, Tensor | None]) -> None:
         self._shown = entries
-        self._buffers.update(entries)
+        buffers_of(self).update(entries)
 
     def _replaced(self) -> dict[str, Tensor]:
         """What a loader has put in. One that offloads a module leaves meta tensors there."""
         return {
             key: tensor
             for key, shown in self._shown.items()
-            if (tensor := self._buffers.get(key)) is not shown
+            if (tensor := buffers_of(self).get(key)) is not shown
             and tensor is not None
             and not tensor.is_meta
         }
@@ -50,13 +50,13 @@ class StateModule(nn.Module):
         if name in self.__dict__.get("_shown", ()):
             if not isinstance(value, Tensor):
                 raise TypeError(f"Embedding: {name} must be a tensor, but is {value!r}")
-            self._buffers[name] = value.detach() if value.requires_grad else value
+            buffers_of(self)[name] = value.detach() if value.requires_grad else value
             return
         if name == "_is_hf_initialized":
             # For what its checkpoint lacks, Transformers leaves uninitialised memory.
             for key, tensor in self._replaced().items():
-                if not hasattr(tensor, name) and tensor._version == 0 and self._is_on_meta():
-                    self._buffers[key] = self._shown[key]
+                if not hasattr(tensor, name) and version_of(tensor) == 0 and self._is_on_meta():
+                    buffers_of(self)[key] = self._shown[key]
         super().__setattr__(name, value)
 
     def _is_on_meta(self) -> bool:
@@ -69,7 +69,7 @@ class StateModule(nn.Module):
         yield from super().named_buffers(prefix, recurse, remove_duplicate)
         if not recurse:
             for key, tensor in self._stored().items():
-                if self._buffers.get(key) is None:
+                if buffers_of(self).get(key) is None:
                     yield f"{prefix}.{key}" if prefix else key, tensor
 
 
@@ -96,9 +96,9 @@ class TableModule(StateModule):
     def __getattr__(self, name: str) -> Any:
         return self._weight() if name == "weight" else super().__getattr__(name)
 
-    @_disable_dynamo
+    @disable_dynamo
     def _weight(self) -> Any:
-        weight: Any = self._buffers["weight"]
+        weight: Any = buffers_of(self)["weight"]
         is_own = weight is self._shown["weight"] and not self._has_new_data()
         if is_own and not weight.is_meta and self.training and torch.is_grad_enabled():
             return RowsProxy.of(self._tables, self._name, refuses_gradient=True)
@@ -117,7 +117,7 @@ class TableModule(StateModule):
     def requires_grad_(self, requires_grad: bool = True) -> "TableModule":
         self._tables.set_frozen(self._name, not requires_grad)
         for key in self._stored().keys() - self._shown.keys():  # Thawing may make slots.
-            self._shown[key] = self._buffers[key] = None
+            self._shown[key] = buffers_of(self)[key] = None
         return self
 
     def _stored(self) -> dict[str, Tensor]:
@@ -153,7 +153,7 @@ class TableModule(StateModule):
         replaced = super()._replaced()
         if isinstance(given := replaced.get("weight"), RowsProxy):
             if given.tables is self._tables and given.table_name == self._name:
-                self._buffers["weight"] = self._shown["weight"]
+                buffers_of(self)["weight"] = self._shown["weight"]
                 del replaced["weight"]
             else:
                 replaced["weight"] = given.rows()
@@ -185,7 +185,7 @@ class BufferWatch:
     """Tells whether anything may have been replaced, quickly enough for every lookup."""
 
     def __init__(self, modules: Sequence[StateModule]):
-        self._entries = [module._buffers.values() for module in modules]
+        self._entries = [buffers_of(module).values() for module in modules]
         self._seen = list(chain(*self._entries))
         self._tensors = [each for each in self._seen if type(each) is Tensor]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
@@ -199,7 +199,7 @@ class BufferWatch:
 class _OfAnyLength(Tensor):
     """A meta tensor whose rows a checkpoint decides. The engine checks the shape as it loads."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     class _Shape:
         def __eq__(self, other: object) -> bool:

@@ -7,6 +7,7 @@ from ctypes import POINTER, c_char_p, c_int, c_void_p
 from sparseloom._library import LIBRARY_DIR
 
 _SIGNATURES = {
+    "own_process": (None, []),
     "main": (c_int, [c_int, POINTER(c_char_p)]),
     "main_in_group": (c_int, [c_int, POINTER(c_char_p), c_char_p]),
     "message": (c_char_p, []),

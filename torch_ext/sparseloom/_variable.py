@@ -4,12 +4,12 @@ from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
-from torch.optim.optimizer import _foreach_supported_types
 from torch.utils.hooks import RemovableHandle
 
 from sparseloom._row_gradients import CANNOT_EDIT, RowGradients, plain, plain_grad
 from sparseloom._schedule import Group
 from sparseloom._tables import Tables
+from sparseloom._torch_private import allow_foreach_on_parameters
 
 _tables_by_variable: WeakValueDictionary[int, Tables] = WeakValueDictionary()
 
@@ -46,7 +46,7 @@ class Variable(nn.Parameter):
 
 
 # Or an optimizer would take the parameters of its group one at a time.
-_foreach_supported_types.append(Variable)
+allow_foreach_on_parameters(Variable)
 
 
 def bind(parameter: Tensor, tables: Tables) -> None:

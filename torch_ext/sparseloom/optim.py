@@ -1,25 +1,30 @@
 """The fused optimizers of embedding tables, under the argument names of TensorFlow's TPU ones.
 
-Each takes ``learning_rate``, its own arguments, and these:
-
-- ``clipvalue``: a number ``c`` or a pair, to which a row's summed gradient is clamped.
-- ``l2``: coupled decay, as torch's ``weight_decay``.
-- ``weight_decay_factor`` and ``multiply_weight_decay_factor_by_learning_rate``: decoupled decay.
-- ``clip_weight_min`` and ``clip_weight_max``.
-
-The formulas, defaults and checks are the C++ library's; ``repr`` shows every value.
+The formulas and checks are the C++ library's; ``repr`` shows every value.
 """
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict
+
+from typing_extensions import Unpack
 
 from sparseloom._library import ops
 
 __all__ = ["FTRL", "SGD", "Adagrad", "AdagradMomentum", "Adam", "Optimizer", "RowwiseAdagrad"]
 
 Schedule = Callable[[], float] | Callable[[int], float]
-Argument = float | bool | Sequence[float] | None
+
+
+class CommonArguments(TypedDict, total=False):
+    """What every optimizer takes, in the order in which it acts on a row."""
+
+    clipvalue: float | Sequence[float | None] | None  # clamps the row's summed gradient
+    l2: float  # coupled decay, as torch's weight_decay
+    weight_decay_factor: float  # decoupled decay
+    multiply_weight_decay_factor_by_learning_rate: bool
+    clip_weight_min: float | None
+    clip_weight_max: float | None
 
 
 class Optimizer:
@@ -31,7 +36,7 @@ class Optimizer:
 
     name: ClassVar[str]
 
-    def __init__(self, learning_rate: float | Schedule | None = None, **arguments: Argument):
+    def __init__(self, learning_rate: float | Schedule | None = None, **arguments: object):
         given = {key: self._convert(key, v) for key, v in arguments.items() if v is not None}
         if learning_rate is not None and not callable(learning_rate):
             given["learning_rate"] = float(learning_rate)
@@ -95,37 +100,124 @@ class SGD(Optimizer):
 
     name = "sgd"
 
+    def __init__(self, learning_rate: float | Schedule = 0.01, **common: Unpack[CommonArguments]):
+        super().__init__(learning_rate, **common)
+
 
 class Adagrad(Optimizer):
-    """``n += g^2; w -= lr * g / sqrt(n)``. Takes ``initial_accumulator_value``."""
+    """``n += g^2; w -= lr * g / sqrt(n)``."""
 
     name = "adagrad"
 
+    def __init__(
+        self,
+        learning_rate: float | Schedule = 0.001,
+        *,
+        initial_accumulator_value: float = 0.1,
+        **common: Unpack[CommonArguments],
+    ):
+        super().__init__(
+            learning_rate, initial_accumulator_value=initial_accumulator_value, **common
+        )
+
 
 class RowwiseAdagrad(Optimizer):
-    """Adagrad with one accumulator for each row. Takes ``initial_accumulator_value``."""
+    """Adagrad with one accumulator for each row."""
 
     name = "rowwise_adagrad"
 
+    def __init__(
+        self,
+        learning_rate: float | Schedule = 0.001,
+        *,
+        initial_accumulator_value: float = 0.1,
+        **common: Unpack[CommonArguments],
+    ):
+        super().__init__(
+            learning_rate, initial_accumulator_value=initial_accumulator_value, **common
+        )
+
 
 class AdagradMomentum(Optimizer):
-    """Takes ``momentum``, ``use_nesterov``, ``exponent``, ``beta2`` and ``epsilon``."""
+    """Adagrad whose steps go through a momentum."""
 
     name = "adagrad_momentum"
 
+    def __init__(
+        self,
+        learning_rate: float | Schedule = 0.001,
+        *,
+        momentum: float = 0.0,
+        use_nesterov: bool = False,
+        exponent: float = 2.0,
+        beta2: float = 1.0,
+        epsilon: float = 1e-10,
+        **common: Unpack[CommonArguments],
+    ):
+        super().__init__(
+            learning_rate,
+            momentum=momentum,
+            use_nesterov=use_nesterov,
+            exponent=exponent,
+            beta2=beta2,
+            epsilon=epsilon,
+            **common,
+        )
+
 
 class Adam(Optimizer):
-    """Takes ``beta_1``, ``beta_2``, ``epsilon``, ``lazy_adam``, ``sum_inside_sqrt`` and
-    ``bias_correction``. Without ``sum_inside_sqrt``, it is ``torch.optim.SparseAdam``.
-    """
+    """Without ``sum_inside_sqrt``, it is ``torch.optim.SparseAdam``."""
 
     name = "adam"
 
+    def __init__(
+        self,
+        learning_rate: float | Schedule = 0.001,
+        *,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-07,
+        lazy_adam: bool = True,
+        sum_inside_sqrt: bool = True,
+        bias_correction: bool = True,
+        **common: Unpack[CommonArguments],
+    ):
+        super().__init__(
+            learning_rate,
+            beta_1=beta_1,
+            beta_2=beta_2,
+            epsilon=epsilon,
+            lazy_adam=lazy_adam,
+            sum_inside_sqrt=sum_inside_sqrt,
+            bias_correction=bias_correction,
+            **common,
+        )
+
 
 class FTRL(Optimizer):
-    """Takes ``learning_rate_power``, ``l1_regularization_strength``,
-    ``l2_regularization_strength``, ``beta``, ``initial_accumulator_value`` and
-    ``multiply_linear_by_learning_rate``.
-    """
+    """Follow the regularised leader, whose L1 term sets weights to exactly 0."""
 
     name = "ftrl"
+
+    def __init__(
+        self,
+        learning_rate: float | Schedule = 0.001,
+        *,
+        learning_rate_power: float = -0.5,
+        l1_regularization_strength: float = 0.0,
+        l2_regularization_strength: float = 0.0,
+        beta: float = 0.0,
+        initial_accumulator_value: float = 0.1,
+        multiply_linear_by_learning_rate: bool = False,
+        **common: Unpack[CommonArguments],
+    ):
+        super().__init__(
+            learning_rate,
+            learning_rate_power=learning_rate_power,
+            l1_regularization_strength=l1_regularization_strength,
+            l2_regularization_strength=l2_regularization_strength,
+            beta=beta,
+            initial_accumulator_value=initial_accumulator_value,
+            multiply_linear_by_learning_rate=multiply_linear_by_learning_rate,
+            **common,
+        )

@@ -9,12 +9,11 @@
 #include <nlohmann/json.hpp>
 
 #include "training/config/load.h"
-#include "training/init/init.h"
 #include "training/data/preview.h"
-#include "training/train/check.h"
+#include "training/init/init.h"
 #include "training/serve/predictor.h"
+#include "training/train/check.h"
 #include "training/train/settings.h"
-#include "training/loop/spin_governor.h"
 #include "training/train/train.h"
 
 namespace sparseloom::training {
@@ -80,17 +79,12 @@ void run_train(const Arguments& arguments) {
 }
 
 void run_eval(const Arguments& arguments) {
-  const SpinGovernor governor;
   std::cout << open_run(arguments).evaluate(request_of(arguments)).json().dump() << "\n";
 }
 
-void run_predict(const Arguments& arguments) {
-  const SpinGovernor governor;
-  open_run(arguments).predict(request_of(arguments));
-}
+void run_predict(const Arguments& arguments) { open_run(arguments).predict(request_of(arguments)); }
 
 void run_recommend(const Arguments& arguments) {
-  const SpinGovernor governor;
   open_run(arguments).recommend(request_of(arguments), arguments.positive_integer("k", 0));
 }
 

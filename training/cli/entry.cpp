@@ -2,14 +2,14 @@
 
 #include <malloc.h>
 
-#include <csignal>
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include "training/cli/commands.h"
-#include "training/train/watchdog.h"
 #include "training/serve/predictor.h"
+#include "training/train/interrupts.h"
+#include "training/train/watchdog.h"
 
 struct sparseloom_run {
   sparseloom::training::Predictor predictor;
@@ -41,18 +41,7 @@ int status_of(c10::function_ref<void()> action) {
   return 1;
 }
 
-void prepare_process() {
-  // A limit on file size then fails a write as a full disk does, and does not kill the process.
-  std::signal(SIGXFSZ, SIG_IGN);
-#ifdef __GLIBC__
-  // Every step frees what the next one allocates. Handing that back would cost a fault per page.
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 512 << 20);
-#endif
-}
-
 void run_command(std::span<char*> argv, const Ranks& ranks) {
-  prepare_process();
   dispatch(sparseloom::training::all_commands(), argv, ranks);
   if (!std::cout.flush()) {
     throw std::runtime_error("cannot write to standard output");
@@ -106,6 +95,15 @@ void run_on_every_rank(std::span<char*> argv, const Ranks& ranks) {
 }
 
 }  // namespace
+
+void sparseloom_own_process() {
+  sparseloom::training::take_over_signals();
+#ifdef __GLIBC__
+  // Every step frees what the next one allocates. Handing that back would cost a fault per page.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 512 << 20);
+#endif
+}
 
 int sparseloom_main(int argc, char** argv) {
   return reported(status_of([&] { run_command({argv, static_cast<size_t>(argc)}, Ranks()); }));

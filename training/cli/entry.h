@@ -2,7 +2,12 @@
 // status: 0 for success, 2 for a mistake in the config, flags or data, and 1 for anything else.
 #pragma once
 
+#pragma GCC visibility push(default)
 extern "C" {
+
+/// For a process that only runs a command: sets its allocator up for training, and lets Ctrl-C save
+/// a checkpoint. No other function changes such things.
+void sparseloom_own_process();
 
 /// The whole command line. Prints its own errors.
 int sparseloom_main(int argc, char** argv);
@@ -26,3 +31,4 @@ int sparseloom_recommend(sparseloom_run* run, const char* data, const char* enco
                          const char* output);
 int sparseloom_export(sparseloom_run* run, const char* table, const char* output);
 }
+#pragma GCC visibility pop

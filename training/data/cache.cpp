@@ -2,11 +2,11 @@
 // and a pass over that file applies it.
 #include "training/data/cache.h"
 
-#include "training/io/tables/paths.h"
 #include "training/data/graph.h"
 #include "training/data/held_out_files.h"
 #include "training/data/learner.h"
 #include "training/data/splitter.h"
+#include "training/io/tables/paths.h"
 
 namespace sparseloom::training {
 namespace {

@@ -7,11 +7,11 @@
 #include <algorithm>
 
 #include "training/data/batcher.h"
-#include "training/io/tables/partitions.h"
 #include "training/data/graph.h"
 #include "training/data/pretrained_file.h"
 #include "training/data/splitter.h"
 #include "training/data/unseen.h"
+#include "training/io/tables/partitions.h"
 
 namespace sparseloom::training {
 namespace {

@@ -8,8 +8,8 @@
 #include "training/config/node.h"
 #include "training/data/batch.h"
 #include "training/data/cache_options.h"
-#include "training/io/tables/paths.h"
 #include "training/data/schema.h"
+#include "training/io/tables/paths.h"
 
 namespace sparseloom::training {
 

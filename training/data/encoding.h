@@ -1,10 +1,10 @@
 // What is learned from the training rows.
 #pragma once
 
-#include "training/io/storage/record_file.h"
 #include "training/data/rows.h"
 #include "training/data/spec.h"
 #include "training/data/vocabulary.h"
+#include "training/io/storage/record_file.h"
 
 namespace sparseloom::training {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "training/io/tables/paths.h"
 #include "training/data/values/ids.h"
+#include "training/io/tables/paths.h"
 #include "training/io/values/words.h"
 
 namespace sparseloom::training {

@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "training/io/tables/paths.h"
 #include "training/data/labels.h"
+#include "training/io/tables/paths.h"
 
 namespace sparseloom::training {
 namespace {

@@ -5,6 +5,7 @@
 #include "training/data/parser.h"
 #include "training/data/statistics.h"
 #include "training/io/values/date.h"
+#include "training/io/values/number.h"
 #include "training/io/values/words.h"
 
 namespace sparseloom::training {
@@ -90,6 +91,15 @@ RowParser::IdList RowParser::single_ids(const Block& block, const std::string& c
 }
 
 Column RowParser::parse_ids(const Block& block, const FeatureSpec& feature) {
+  const int64_t table = feature.info.table;
+  const auto& [name, is_list, cells] = block.columns[id_position(feature.columns[0])];
+  // A text that is among the ids already has their spelling, so only the others need a look.
+  if (options_.sightings != nullptr && spec_.tables[table].hash_buckets == 0 &&
+      ids_keep_their_spelling_ && !is_list &&
+      std::ranges::all_of(cells, [](const Cell& cell) { return cell.is_text(); })) {
+    const auto respell = [&](std::string_view text) { return ids_->of(text); };
+    return {.ids = options_.sightings->ids[table].add_all(cells, respell)};
+  }
   return {.ids = look_up(feature, single_ids(block, feature.columns[0]))};
 }
 

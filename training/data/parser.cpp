@@ -138,6 +138,7 @@ std::optional<Rows> RowParser::next() {
 
 Rows RowParser::parse_rows(const Block& block) {
   ids_.emplace(spec_.spelling, block.separator);
+  ids_keep_their_spelling_ &= ids_->keeps_own_results();
   Rows rows{.size = std::ssize(block.lines), .lines = block.lines, .source = block.source};
   for (const FeatureSpec& feature : spec_.features) {
     rows.features.push_back(parse_feature(block, feature));

@@ -86,7 +86,8 @@ class RowParser {
   std::vector<ColumnRequest> requests_;
   std::map<std::pair<std::string, bool>, size_t> positions_;
   QuantityReader quantities_;
-  std::optional<Ids> ids_;  // of the present block
+  std::optional<Ids> ids_;               // of the present block
+  bool ids_keep_their_spelling_ = true;  // in every block so far
   Vocabulary nodes_;
   bool has_splits_ = false;
   std::map<std::string, int64_t> unseen_;   // by feature

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "training/io/tables/table.h"
 #include "training/data/schema.h"
+#include "training/io/tables/table.h"
 
 namespace sparseloom::training {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "training/io/values/date.h"
 #include "training/data/values/ids.h"
 #include "training/data/vocabulary.h"
+#include "training/io/values/date.h"
 
 namespace sparseloom::training {
 namespace {

@@ -4,9 +4,9 @@
 #include <array>
 
 #include "training/config/node.h"
-#include "training/io/tables/table.h"
 #include "training/data/schema.h"
 #include "training/data/values/quantities.h"
+#include "training/io/tables/table.h"
 
 namespace sparseloom::training {
 

@@ -3,8 +3,8 @@
 
 #include <cmath>
 
-#include "training/io/storage/hash.h"
 #include "training/data/parser.h"
+#include "training/io/storage/hash.h"
 
 namespace sparseloom::training {
 

@@ -1,6 +1,7 @@
 #include "training/data/vocabulary.h"
 
 #include <cstring>
+#include <ranges>
 
 #include "training/config/error.h"
 #include "training/io/storage/hash.h"
@@ -83,9 +84,8 @@ int32_t Vocabulary::find(std::string_view text) const {
   return slots_[probe(text, key_of(text))].index;
 }
 
-template <typename Lookup>
-std::vector<int32_t> Vocabulary::map(std::span<const std::string_view> texts,
-                                     const Lookup& lookup) const {
+template <typename Texts, typename Lookup>
+std::vector<int32_t> Vocabulary::map(const Texts& texts, const Lookup& lookup) const {
   constexpr size_t kAhead = 16;
   std::vector<uint64_t> keys(texts.size() + kAhead);
   for (size_t i = 0; i < texts.size(); ++i) {
@@ -104,6 +104,15 @@ std::vector<int32_t> Vocabulary::map(std::span<const std::string_view> texts,
 
 std::vector<int32_t> Vocabulary::add_all(std::span<const std::string_view> texts) {
   return map(texts, [&](std::string_view text, uint64_t key) { return add(text, key); });
+}
+
+std::vector<int32_t> Vocabulary::add_all(
+    std::span<const Cell> cells, const std::function<std::string_view(std::string_view)>& respell) {
+  const auto texts = std::views::transform(cells, [](const Cell& cell) { return cell.text(); });
+  return map(texts, [&](std::string_view text, uint64_t key) {
+    const int32_t index = slots_[probe(text, key)].index;
+    return index != kUnknown ? index : add(respell(text));
+  });
 }
 
 std::vector<int32_t> Vocabulary::find_all(std::span<const std::string_view> texts) const {

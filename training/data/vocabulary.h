@@ -2,10 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "training/io/values/cell.h"
 
 namespace sparseloom::training {
 
@@ -24,6 +27,9 @@ class Vocabulary {
   int32_t find(std::string_view text) const;
   /// The same for many texts, and faster, since their cache misses overlap.
   std::vector<int32_t> add_all(std::span<const std::string_view> texts);
+  /// For text cells. Only those that are not here yet go through `respell`.
+  std::vector<int32_t> add_all(std::span<const Cell> cells,
+                               const std::function<std::string_view(std::string_view)>& respell);
   std::vector<int32_t> find_all(std::span<const std::string_view> texts) const;
 
   void fields(auto& archive) {
@@ -45,8 +51,8 @@ class Vocabulary {
   int32_t add(std::string_view text, uint64_t key);
   void place(const Slot& slot);
   void index_stored_texts();
-  template <typename Lookup>
-  std::vector<int32_t> map(std::span<const std::string_view> texts, const Lookup& lookup) const;
+  template <typename Texts, typename Lookup>
+  std::vector<int32_t> map(const Texts& texts, const Lookup& lookup) const;
 
   std::string text_;
   std::vector<int64_t> offsets_ = {0};

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <set>
 
-#include "training/io/storage/hash.h"
 #include "training/data/labels.h"
 #include "training/data/statistics.h"
+#include "training/io/storage/hash.h"
 #include "training/io/values/date.h"
 #include "training/io/values/number.h"
 #include "training/io/values/words.h"

@@ -5,13 +5,13 @@
 #include <set>
 
 #include "training/config/load.h"
-#include "training/io/tables/partitions.h"
-#include "training/io/tables/paths.h"
+#include "training/data/labels.h"
+#include "training/data/spec.h"
 #include "training/init/held_out.h"
 #include "training/init/recipe.h"
 #include "training/init/strays.h"
-#include "training/data/labels.h"
-#include "training/data/spec.h"
+#include "training/io/tables/partitions.h"
+#include "training/io/tables/paths.h"
 #include "training/io/values/words.h"
 
 namespace sparseloom::training {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "training/io/storage/hash.h"
 #include "training/data/prefetcher.h"
-#include "training/io/values/date.h"
 #include "training/data/values/ids.h"
+#include "training/io/storage/hash.h"
+#include "training/io/values/date.h"
 #include "training/io/values/number.h"
 
 namespace sparseloom::training {

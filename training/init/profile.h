@@ -3,9 +3,9 @@
 
 #include <set>
 
-#include "training/io/tables/table.h"
 #include "training/data/values/quantities.h"
 #include "training/data/vocabulary.h"
+#include "training/io/tables/table.h"
 
 namespace sparseloom::training {
 

@@ -7,8 +7,8 @@
 
 #include "training/data/labels.h"
 #include "training/data/statistics.h"
-#include "training/io/values/number.h"
 #include "training/data/values/quantities.h"
+#include "training/io/values/number.h"
 #include "training/io/values/words.h"
 
 namespace sparseloom::training {
@@ -197,8 +197,6 @@ ColumnRole mixed_role(const ColumnProfile& column, bool unique) {
 }
 
 }  // namespace
-
-bool is_number(std::string_view text) { return could_be(Quantity::kNumber, text); }
 
 bool is_named_as_ids(std::string_view name) {
   const std::string word = last_word(name);

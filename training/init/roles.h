@@ -1,8 +1,9 @@
 // What each column is, judged from its name, its values, and how they go with the label.
 #pragma once
 
-#include "training/init/profile.h"
 #include "training/data/schema.h"
+#include "training/init/profile.h"
+#include "training/io/values/number.h"
 #include "training/io/values/words.h"
 
 namespace sparseloom::training {
@@ -33,8 +34,6 @@ void for_each_element(std::string_view value, const ColumnRole& role, const Visi
       : for_each_part(value, role.separator.empty() ? "|" : std::string_view(role.separator),
                       visit);
 }
-
-bool is_number(std::string_view text);
 
 bool is_named_as_ids(std::string_view name);
 bool is_named_as_time(std::string_view name);

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "training/init/roles.h"
 #include "training/data/values/quantities.h"
+#include "training/init/roles.h"
 #include "training/io/values/words.h"
 
 namespace sparseloom::training {

@@ -1,8 +1,8 @@
 // Values that are unlike the rest of their column, such as "#DIV/0!" among prices.
 #pragma once
 
-#include "training/init/profile.h"
 #include "training/data/schema.h"
+#include "training/init/profile.h"
 
 namespace sparseloom::training {
 

@@ -1,7 +1,6 @@
 #include "training/model/gradient_buckets.h"
 
 #include <ATen/ATen.h>
-#include "csrc/core/launch.h"
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -26,7 +25,7 @@ GradientBuckets::GradientBuckets(Ranks ranks, std::vector<at::Tensor> values)
 
 void GradientBuckets::add_bucket(size_t first, size_t end, int64_t elements) {
   const size_t bucket = buckets_.size();
-  const at::Tensor flat = empty_output({elements}, values_[first].options());
+  const at::Tensor flat = at::empty({elements}, values_[first].options());
   buckets_.push_back({flat, end - first});
   int64_t offset = 0;
   for (size_t i = first; i < end; offset += values_[i++].numel()) {

@@ -1,7 +1,5 @@
 #include "training/model/inputs.h"
 
-#include "training/model/layers/common.h"
-
 namespace sparseloom::training {
 namespace {
 

@@ -140,6 +140,18 @@ at::Tensor LayerBuilder::buffer(const std::string& name, at::IntArrayRef sizes, 
                                 allocate(sizes, [&](auto& all) { all.fill_(value); }));
 }
 
+double read_dropout(const Node& rate) {
+  const double value = rate.number_or(0, 0, 1);
+  if (value == 1) {
+    rate.fail("must be below 1, which would drop everything");
+  }
+  return value;
+}
+
+at::Tensor apply_dropout(const at::Tensor& x, double rate, bool training) {
+  return training && rate > 0 ? at::dropout(x, rate, /*train=*/true) : x;
+}
+
 LayerType::LayerType(const std::string& name, Forward (*build)(LayerBuilder&), Node::Names keys)
     : build(build), keys(std::move(keys)) {
   layer_registry().emplace(name, this);

@@ -90,6 +90,10 @@ class LayerBuilder {
   int64_t outputs_ = 0;
 };
 
+/// A probability below 1; 0 if absent.
+double read_dropout(const Node& rate);
+at::Tensor apply_dropout(const at::Tensor& x, double rate, bool training);
+
 /// A constant of this type adds a layer to the registry.
 struct LayerType {
   /// `keys` are the settings beside "name", "type" and "inputs".

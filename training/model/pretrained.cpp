@@ -3,7 +3,7 @@
 #include <charconv>
 
 #include "training/data/pretrained_file.h"
-#include "training/data/values/quantities.h"
+#include "training/io/values/number.h"
 
 namespace sparseloom::training {
 namespace {

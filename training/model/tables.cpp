@@ -2,8 +2,8 @@
 
 #include <ATen/ATen.h>
 
-#include "training/model/optimizer.h"
 #include "training/io/storage/files.h"
+#include "training/model/optimizer.h"
 
 namespace sparseloom::training {
 namespace {

@@ -1,13 +1,13 @@
 #include "training/serve/predictor.h"
 
-#include "csrc/core/check.h"
+#include <sparseloom/runtime.h>
 
 #include <nlohmann/json.hpp>
 
 #include "training/data/spec.h"
-#include "training/train/checkpoints.h"
+#include "training/model/device.h"
 #include "training/model/objectives/retrieval.h"
-#include "training/train/settings.h"
+#include "training/serve/stored_state.h"
 
 namespace sparseloom::training {
 namespace {

@@ -3,9 +3,9 @@
 // whole.
 #pragma once
 
+#include "training/io/storage/safetensors.h"
 #include "training/model/ranks.h"
 #include "training/serve/run_folder.h"
-#include "training/io/storage/safetensors.h"
 
 namespace sparseloom::training {
 

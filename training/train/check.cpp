@@ -5,9 +5,9 @@
 #include <iomanip>
 
 #include "training/data/spec.h"
-#include "training/train/loop.h"
 #include "training/model/memory.h"
 #include "training/model/optimizer.h"
+#include "training/train/loop.h"
 
 namespace sparseloom::training {
 

@@ -1,8 +1,7 @@
-// Saving and loading are collective. What any number of ranks saved, any other number can load.
+// All that training needs to go on. Saving and loading are collective.
 #pragma once
 
-#include "training/model/model.h"
-#include "training/serve/run_folder.h"
+#include "training/serve/stored_state.h"
 
 namespace sparseloom::training {
 
@@ -23,11 +22,5 @@ struct Position {
 void save_checkpoint(const RunFolder& folder, const Model& model, const Position& position);
 /// From the latest checkpoint that is whole; the start if there is none at all.
 Position load_checkpoint(const RunFolder& folder, Model& model);
-
-void save_weights(const RunFolder& folder, const Model& model, int64_t epoch, int64_t step);
-/// Not collective. Throws if they could not be loaded.
-void verify_weights(const RunFolder& folder);
-/// Returns the epoch that they are from.
-int64_t load_weights(const RunFolder& folder, Model& model);
 
 }  // namespace sparseloom::training

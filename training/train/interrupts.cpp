@@ -5,11 +5,27 @@
 namespace sparseloom::training {
 namespace {
 
+std::atomic<bool> owns_signals = false;
 std::atomic<bool> interrupted = false;
 
 }  // namespace
 
+void take_over_signals() {
+  owns_signals = true;
+  // A limit on file size then fails a write as a full disk does, and does not kill the process.
+  std::signal(SIGXFSZ, SIG_IGN);
+}
+
+void ignore_termination() {
+  if (owns_signals) {
+    std::signal(SIGTERM, SIG_IGN);
+  }
+}
+
 InterruptGuard::InterruptGuard() {
+  if (!owns_signals) {
+    return;
+  }
   struct sigaction action{};
   action.sa_handler = [](int) { interrupted = true; };
   // The handler stays: `timeout` and job schedulers send one signal twice, to process and group.
@@ -19,8 +35,10 @@ InterruptGuard::InterruptGuard() {
 }
 
 InterruptGuard::~InterruptGuard() {
-  ::sigaction(SIGINT, &former_sigint_, nullptr);
-  ::sigaction(SIGTERM, &former_sigterm_, nullptr);
+  if (owns_signals) {
+    ::sigaction(SIGINT, &former_sigint_, nullptr);
+    ::sigaction(SIGTERM, &former_sigterm_, nullptr);
+  }
   interrupted = false;
 }
 

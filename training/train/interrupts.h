@@ -1,3 +1,4 @@
+// Signals are handled only in a process that is ours, and not in one that merely calls us.
 #pragma once
 
 #include <csignal>
@@ -8,6 +9,12 @@ namespace sparseloom::training {
 struct Interrupted : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
+
+/// Without this call, nothing below touches a handler.
+void take_over_signals();
+
+/// So that a launcher which stops all ranks does not cut this one's last message short.
+void ignore_termination();
 
 /// While it lives, Ctrl-C and SIGTERM are only noted, so that training can save and stop.
 class InterruptGuard {

@@ -1,10 +1,10 @@
 #include "training/train/loop.h"
 
-#include "csrc/core/check.h"
+#include <sparseloom/runtime.h>
 
-#include "training/train/interrupts.h"
 #include "training/model/optimizer.h"
 #include "training/model/pretrained.h"
+#include "training/train/interrupts.h"
 
 namespace sparseloom::training {
 namespace {
@@ -127,11 +127,7 @@ void Loop::train_epoch() try {
     }
   }
   mean_loss();
-} catch (const c10::Error& error) {
-  // A GPU reports a refused step from some later call.
-  if (error.msg().find(kNotFinite) == std::string::npos) {
-    throw;
-  }
+} catch (const NotFiniteGradient&) {
   fail_as_diverged("a gradient");
 }
 

@@ -1,12 +1,12 @@
 #pragma once
 
-#include "training/train/checkpoints.h"
 #include "training/model/objectives/objective.h"
+#include "training/train/checkpoints.h"
 #include "training/train/randomness.h"
-#include "training/train/settings.h"
-#include "training/train/unseen_rows.h"
 #include "training/train/report/history.h"
 #include "training/train/report/progress.h"
+#include "training/train/settings.h"
+#include "training/train/unseen_rows.h"
 
 namespace sparseloom::training {
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/Context.h>
+#include <sparseloom/detail/random.h>
 
 #include <mutex>
 
@@ -10,12 +11,7 @@ enum class Draw : uint64_t { kInitialValues, kInputs, kLayers };
 
 /// Seeds torch's generator from a counter, so that no state of it need be kept to resume a run.
 inline void seed_generator(at::Device device, uint64_t seed, Draw draw, uint64_t step = 0) {
-  const auto splitmix = [](uint64_t x) {
-    x += 0x9E3779B97F4A7C15;
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
-    return x ^ (x >> 31);
-  };
+  const auto splitmix = [](uint64_t x) { return random_bits(x, 0); };
   at::Generator generator = at::globalContext().defaultGenerator(device);
   const std::scoped_lock lock(generator.mutex());
   generator.set_current_seed(

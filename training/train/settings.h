@@ -1,10 +1,9 @@
 #pragma once
 
-#include <c10/core/Device.h>
-
 #include <optional>
 
 #include "training/config/node.h"
+#include "training/model/device.h"
 
 namespace sparseloom::training {
 
@@ -47,12 +46,6 @@ inline const Node::Names kResumableKeys = {
     "epochs",   "max_steps",          "patience",         "device",         "threads",
     "pipeline", "checkpoint_seconds", "checkpoint_steps", "timeout_seconds"};
 
-/// The GPUs that this build can use.
-int64_t gpu_count();
-/// From "auto", "cpu", "cuda" or "cuda:N". Errors start with `origin`. Without a number, a GPU is
-/// the one of `local_rank`.
-c10::Device choose_device(const std::string& name, const std::string& origin,
-                          int64_t local_rank = 0);
 inline c10::Device configured_device(const Node& config, int64_t local_rank = 0) {
   return choose_device(config["train"]["device"].text_or("auto"), "train.device", local_rank);
 }

@@ -7,11 +7,9 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "training/distributed/core_binding.h"
+#include "training/serve/predictor.h"
 #include "training/train/check.h"
 #include "training/train/loop.h"
-#include "training/serve/predictor.h"
-#include "training/loop/spin_governor.h"
 #include "training/train/report/page.h"
 
 namespace sparseloom::training {
@@ -135,8 +133,6 @@ std::string train(const Node& config, RunFolder folder, Start start, const Ranks
   const Dataset dataset = open_dataset(config, folder, claim, ranks);
   check_model(config, dataset, ranks);
   folder.id = ranks.from_leader(claim ? claim->id(dataset.encoder()) : "");
-  const SpinGovernor governor;  // First, to count the cores as OpenMP did.
-  const CoreBinding binding(device.is_cpu() ? ranks : Ranks());
   const Splits splits(dataset, device, ranks);
 
   std::vector<Node> history;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "training/model/ranks.h"
-#include "training/serve/run_folder.h"
+#include "training/train/run_claim.h"
 
 namespace sparseloom::training {
 

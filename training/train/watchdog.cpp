@@ -2,17 +2,16 @@
 
 #include <unistd.h>
 
-#include <csignal>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "training/config/error.h"
+#include "training/train/interrupts.h"
 
 namespace sparseloom::training {
 namespace {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
 
 constexpr auto kHeartbeat = 200ms;
 constexpr auto kRollCall = 2s;
@@ -42,9 +41,6 @@ std::string host_name() {
   return name.data();
 }
 
-/// A launcher stops the survivors as soon as one rank exits, which would cut their message off.
-void ignore_launcher() { std::signal(SIGTERM, SIG_IGN); }
-
 }  // namespace
 
 bool Watchdog::is_lost_contact(const std::exception& error) {
@@ -61,7 +57,7 @@ Watchdog::Watchdog(Ranks ranks)
       store_thread_([this](const std::stop_token& stop) { watch_store(stop); }) {}
 
 void Watchdog::fail(Failure failure) {
-  ignore_launcher();
+  ignore_termination();
   {
     const std::scoped_lock lock(mutex_);
     failure_ = std::move(failure);
@@ -83,7 +79,7 @@ void Watchdog::watch(const std::stop_token& stop) {
     if (!wait_for_alarm(stop)) {
       return;
     }
-    ignore_launcher();
+    ignore_termination();
     const std::vector<std::string> states = roll_call();
     if (is_failure(states[0]) && std::ranges::count(states, states[0]) == ranks_.size()) {
       const Failure shared = decode(states[0]);
@@ -144,7 +140,7 @@ std::string Watchdog::own_state() {
 std::vector<std::string> Watchdog::roll_call() {
   std::vector<std::string> states(ranks_.size());
   const auto is_open = [](const std::string& state) { return state.empty() || state == kBusy; };
-  const Clock::time_point deadline = Clock::now() + kRollCall;
+  const auto deadline = std::chrono::steady_clock::now() + kRollCall;
   while (true) {
     store_.set(state_key(ranks_.rank()), own_state());
     for (int64_t rank = 0; rank < ranks_.size(); ++rank) {
@@ -152,7 +148,7 @@ std::vector<std::string> Watchdog::roll_call() {
         states[rank] = store_.get_to_str(state_key(rank));
       }
     }
-    if (std::ranges::none_of(states, is_open) || Clock::now() > deadline ||
+    if (std::ranges::none_of(states, is_open) || std::chrono::steady_clock::now() > deadline ||
         store_.check({kVerdictKey})) {
       return states;
     }

@@ -1,13 +1,14 @@
 // Each check first counts faults in loops that vectorise, and searches only if there is one.
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
+
+#include <algorithm>
+#include <atomic>
+
 #include "csrc/core/check_kernel.h"
 #include "csrc/core/cpu/isa.h"
 #include "csrc/core/dispatch.h"
 #include "csrc/core/parallel.h"
-
-#include <algorithm>
-#include <atomic>
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

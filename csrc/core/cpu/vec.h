@@ -4,14 +4,15 @@
 #include <ATen/OpMathType.h>
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
-#include "csrc/core/cpu/isa.h"
-#include "csrc/core/dispatch.h"
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <functional>
 #include <type_traits>
+
+#include "csrc/core/cpu/isa.h"
+#include "csrc/core/dispatch.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

@@ -2,11 +2,12 @@
 #pragma once
 
 #include <cuda_runtime.h>
-#include "csrc/core/check_kernel.h"
 
 #include <cstddef>
 #include <stdexcept>
 #include <string>
+
+#include "csrc/core/check_kernel.h"
 
 namespace sparseloom {
 namespace cuda {

@@ -1,9 +1,9 @@
 // The only file that includes CUB, which is slow to compile.
-#include "csrc/core/cuda/context.h"
-
 #include <algorithm>
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
+
+#include "csrc/core/cuda/context.h"
 
 namespace sparseloom {
 namespace {

@@ -3,12 +3,13 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#include "csrc/core/cuda/context.h"
-#include "csrc/core/dispatch.h"
 
 #include <cmath>
 #include <limits>
 #include <type_traits>
+
+#include "csrc/core/cuda/context.h"
+#include "csrc/core/dispatch.h"
 
 namespace sparseloom::cuda {
 

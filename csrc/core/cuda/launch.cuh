@@ -5,11 +5,11 @@
 // whose checks were queued before it in the same op.
 #pragma once
 
-#include "csrc/core/cuda/context.h"
-
 #include <algorithm>
 #include <bit>
 #include <utility>
+
+#include "csrc/core/cuda/context.h"
 
 namespace sparseloom::cuda {
 

@@ -1,10 +1,10 @@
 // Reductions in a fixed order, which is what makes results deterministic.
 #pragma once
 
-#include "csrc/core/cuda/launch.cuh"
-
 #include <array>
 #include <cmath>
+
+#include "csrc/core/cuda/launch.cuh"
 
 namespace sparseloom::cuda {
 

@@ -1,8 +1,7 @@
+#include "csrc/core/cuda/runtime.h"
+
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
-#include "csrc/core/check.h"
-#include "csrc/core/cuda/context.h"
-#include "csrc/core/cuda/runtime.h"
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +9,9 @@
 #include <atomic>
 #include <mutex>
 #include <unordered_map>
+
+#include "csrc/core/check.h"
+#include "csrc/core/cuda/context.h"
 
 namespace sparseloom::cuda {
 namespace {
@@ -73,8 +75,9 @@ class FaultLog {
     const Fault fault = *reported;
     clear();
     TORCH_INTERNAL_ASSERT(entry != slots_.end());
-    TORCH_CHECK(false, entry->first, " ", describe(fault),
-                " (found on the GPU; sparseloom's results since that call are not valid)");
+    throw_fault(
+        fault, c10::str(entry->first, " ", describe(fault),
+                        " (found on the GPU; sparseloom's results since that call are not valid)"));
   }
 
  private:

@@ -3,10 +3,11 @@
 
 #include <c10/core/Device.h>
 #include <c10/util/FunctionRef.h>
-#include "csrc/core/check_kernel.h"
 
 #include <optional>
 #include <string>
+
+#include "csrc/core/check_kernel.h"
 
 namespace sparseloom::cuda {
 

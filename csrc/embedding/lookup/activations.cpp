@@ -1,9 +1,10 @@
 #include <ATen/Functions.h>
-#include "csrc/core/op.h"
 #include <sparseloom/activations.h>
-#include "csrc/embedding/lookup/tie.h"
 
 #include <mutex>
+
+#include "csrc/core/op.h"
+#include "csrc/embedding/lookup/tie.h"
 
 namespace sparseloom {
 namespace {

@@ -1,6 +1,7 @@
 #include <ATen/Functions.h>
-#include "csrc/core/check.h"
 #include <sparseloom/bags.h>
+
+#include "csrc/core/check.h"
 
 namespace sparseloom {
 

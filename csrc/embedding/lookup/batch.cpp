@@ -1,10 +1,12 @@
+#include "csrc/embedding/lookup/batch.h"
+
 #include <ATen/Functions.h>
 #include <c10/util/safe_numerics.h>
+#include <sparseloom/ops.h>
+
 #include "csrc/core/check.h"
 #include "csrc/core/launch.h"
 #include "csrc/core/op.h"
-#include "csrc/embedding/lookup/batch.h"
-#include <sparseloom/ops.h>
 
 namespace sparseloom {
 namespace {
@@ -52,67 +54,6 @@ IdMode id_mode(const TableConfig& config) {
   return config.dynamic ? IdMode::Dynamic : config.hashed ? IdMode::Hashed : IdMode::Checked;
 }
 
-/// Whether one thread can gather and sum these within its cache.
-bool can_be_ranked(const Table& table, int64_t entries) {
-  constexpr int64_t kMostElements = int64_t{1} << 19;
-  return table.device().is_cpu() && entries > 0 && entries <= kMostElements / table.config().dim;
-}
-
-/// Whether a bit for each row costs little beside the work on so many entries.
-bool has_few_rows(const Table& table, int64_t entries) {
-  constexpr int64_t kMostRowsPerEntry = 256;
-  return table.rows() <= kMostRowsPerEntry * entries;
-}
-
-/// Receives a lookup's distinct rows from the kernel.
-class Ranking {
- public:
-  Ranking(Lookup& lookup, const Table& table)
-      : lookup_(&lookup),
-        counts_sightings_(table.config().dynamic && table.config().dynamic->admit_after > 1),
-        rows_(empty_output(lookup.ranks.sizes(), at::kLong)),
-        ids_(table.config().dynamic ? empty_output(rows_.sizes(), at::kLong) : at::Tensor()),
-        distinct_{table.rows(), lookup.ranks.mutable_data_ptr<int32_t>(),
-                  rows_.mutable_data_ptr<int64_t>(),
-                  static_cast<const int64_t*>(input_of(lookup.entries.ids)),
-                  static_cast<int64_t*>(output_of(ids_))} {}
-
-  DistinctRows* distinct() { return &distinct_; }
-
-  void replace_entries() {
-    for (const at::Tensor* list : {&rows_, &ids_}) {
-      if (list->defined()) {
-        list->unsafeGetTensorImpl()->set_sizes_contiguous({distinct_.count});
-      }
-    }
-    Entries& entries = lookup_->entries;
-    entries.rows = std::move(rows_);
-    entries.ids = std::move(ids_);
-    entries.are_distinct = distinct_.known == distinct_.count;
-    if (counts_sightings_) {
-      entries.sightings = occurrences();
-    }
-  }
-
- private:
-  at::Tensor occurrences() const {
-    at::Tensor result = at::zeros({distinct_.count}, at::kLong);
-    auto* counts = result.mutable_data_ptr<int64_t>();
-    for (const int32_t rank : std::span(distinct_.ranks, lookup_->ranks.numel())) {
-      if (rank != kNoRow) {
-        ++counts[rank];
-      }
-    }
-    return result;
-  }
-
-  Lookup* lookup_;
-  bool counts_sightings_;  // since an id may lose its row before the update
-  at::Tensor rows_;
-  at::Tensor ids_;
-  DistinctRows distinct_;
-};
-
 }  // namespace
 
 Resolution::Resolution(const Table& table, at::Tensor given, bool may_borrow)
@@ -145,16 +86,7 @@ Lookup::Lookup(const Feature& feature, const Table& source, const Bags& bags, Ro
   const std::string op = subject_of(feature);
   check_shapes(op, feature, bags);
   const at::Device device = source.device();
-  // A dynamic table may grow before an enqueued batch is looked up, so `look_up` asks again.
-  const bool asks_again = source.config().dynamic && needed != RowsNeeded::InBackward;
-  if (needed != RowsNeeded::AtOnce && needed != RowsNeeded::ByShards && !bags.offsets.defined() &&
-      can_be_ranked(source, bags.ids.numel()) &&
-      (asks_again || has_few_rows(source, bags.ids.numel()))) {
-    ranks = empty_output({bags.ids.numel()}, at::kInt);
-    may_outgrow_ranks = asks_again;
-  }
-  const bool may_borrow =
-      needed == RowsNeeded::AtOnce || (needed == RowsNeeded::InBackward && ranks.defined());
+  const bool may_borrow = needed == RowsNeeded::AtOnce;
   // Hashing refuses no id, so it can wait. A sequence needs its rows at once.
   if (needed == RowsNeeded::Background && source.config().hashed && device.is_cpu() &&
       feature.max_sequence_length == 0) {
@@ -227,18 +159,10 @@ at::Tensor Lookup::finish(const at::Tensor& rows, Combiner combiner) const {
   return pooled.unflatten(0, differentiable->shape);
 }
 
-void Lookup::maybe_rank_by(const at::Tensor& positions, const at::Tensor& distinct_rows,
-                           const Table& source) {
-  if (!entries.offsets.defined() && !differentiable && can_be_ranked(source, positions.numel())) {
-    ranks = positions.to(at::kInt);
-    entries = {.rows = distinct_rows, .are_distinct = true};
-  }
-}
-
 void LookupJobs::add(const BagsView& bags, Combiner combiner, const at::Tensor& rows,
-                     const at::Tensor& out, DistinctRows* distinct) {
-  by_device_[rows.device()].push_back({bags, combiner, dtype_of(rows), input_of(rows), rows.size(0),
-                                       rows.size(1), output_of(out), distinct});
+                     const at::Tensor& out) {
+  by_device_[rows.device()].push_back(
+      {bags, combiner, dtype_of(rows), input_of(rows), rows.size(0), rows.size(1), output_of(out)});
 }
 
 void LookupJobs::launch() const {
@@ -251,8 +175,6 @@ std::vector<at::Tensor> look_up(std::span<const Table> tables, std::span<Lookup>
                                 std::span<const Fetched> fetched) {
   std::vector<at::Tensor> outputs;
   outputs.reserve(lookups.size());
-  std::vector<Ranking> rankings;
-  rankings.reserve(lookups.size());  // The jobs point into it.
   LookupJobs jobs;
   for (size_t i = 0; i < lookups.size(); ++i) {
     Lookup& lookup = lookups[i];
@@ -264,14 +186,9 @@ std::vector<at::Tensor> look_up(std::span<const Table> tables, std::span<Lookup>
       continue;
     }
     table.find_rows(lookup.entries);
-    if (lookup.may_outgrow_ranks && !has_few_rows(table, lookup.ranks.numel())) {
-      lookup.ranks.reset();
-    }
-    jobs.add(lookup.entries.view(), table.config().combiner, table.weights(), out,
-             lookup.ranks.defined() ? rankings.emplace_back(lookup, table).distinct() : nullptr);
+    jobs.add(lookup.entries.view(), table.config().combiner, table.weights(), out);
   }
   jobs.launch();
-  std::ranges::for_each(rankings, &Ranking::replace_entries);
   return outputs;
 }
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <sparseloom/bags.h>
+
+#include "csrc/embedding/lookup/lookup_kernel.h"
 #include "csrc/embedding/table/table.h"
 
 namespace sparseloom {
@@ -16,10 +18,8 @@ struct Feature {
 /// When a batch's rows are read for the last time.
 enum class RowsNeeded {
   AtOnce,      // before the call returns, so they may be the caller's own ids
-  InBackward,  // or at once, if the lookup ranks them
-  Later,       // by a later call
+  Later,       // in backward, or by a later call
   Background,  // later, and they may be left for `BackgroundWork` to fill in
-  ByShards,    // by `Shards`, now and later, so the lookup does not rank them
 };
 
 /// Turns one feature's ids into rows.
@@ -39,9 +39,6 @@ struct Lookup {
 
   /// The feature's activations, from the `rows_shape` tensor that the kernel gave.
   at::Tensor finish(const at::Tensor& rows, Combiner combiner) const;
-  /// Takes these as `ranks` and `entries` if it can be ranked, and so spares backward a merge.
-  void maybe_rank_by(const at::Tensor& positions, const at::Tensor& distinct_rows,
-                     const Table& source);
 
   std::string name;
   size_t table;
@@ -50,10 +47,6 @@ struct Lookup {
   /// Weights that need a gradient. The kernel then only gathers, and `finish` pools in plain ops.
   std::optional<Bags> differentiable;
   std::optional<Resolution> pending_hash;
-  /// If defined, `entries` holds only the distinct rows after the lookup, and this the position of
-  /// each id's row among them. Backward then sums the gradients by row in place of copying them.
-  at::Tensor ranks;
-  bool may_outgrow_ranks = false;
 
  private:
   void gather_sequences(int64_t length);
@@ -63,8 +56,7 @@ struct Lookup {
 class LookupJobs {
  public:
   /// `out` has the math type of `rows`, which is `[rows, dim]`.
-  void add(const BagsView& bags, Combiner combiner, const at::Tensor& rows, const at::Tensor& out,
-           DistinctRows* distinct = nullptr);
+  void add(const BagsView& bags, Combiner combiner, const at::Tensor& rows, const at::Tensor& out);
   void launch() const;
 
  private:

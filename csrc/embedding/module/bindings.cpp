@@ -1,12 +1,13 @@
 // The embedding module as Python sees it: torch.classes.sparseloom.Embedding, and a few ops.
-#include "csrc/embedding/sharding/parts.h"
-#include "csrc/embedding/sharding/plan.h"
 #include <sparseloom/embedding.h>
-#include "csrc/embedding/module/schema.h"
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "csrc/embedding/module/schema.h"
+#include "csrc/embedding/sharding/parts.h"
+#include "csrc/embedding/sharding/plan.h"
 
 namespace sparseloom {
 namespace {

@@ -1,10 +1,11 @@
 #include <ATen/Functions.h>
-#include "csrc/embedding/sharding/parts.h"
 #include <sparseloom/embedding.h>
-#include "csrc/embedding/module/engine.h"
 #include <torch/serialize/archive.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "csrc/embedding/module/engine.h"
+#include "csrc/embedding/sharding/parts.h"
 
 namespace sparseloom {
 namespace {

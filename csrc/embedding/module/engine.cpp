@@ -1,10 +1,12 @@
-#include <ATen/Functions.h>
-#include "csrc/core/op.h"
 #include "csrc/embedding/module/engine.h"
-#include "csrc/embedding/lookup/tie.h"
+
+#include <ATen/Functions.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "csrc/core/op.h"
+#include "csrc/embedding/lookup/tie.h"
 
 namespace sparseloom {
 namespace {
@@ -150,7 +152,7 @@ const Table& EmbeddingEngine::whole_table(const std::string& name) {
 }
 
 NamedTensors EmbeddingEngine::forward(const Features& inputs, bool is_training) {
-  const RowsNeeded needed = records(is_training) ? RowsNeeded::InBackward : RowsNeeded::AtOnce;
+  const RowsNeeded needed = records(is_training) ? RowsNeeded::Later : RowsNeeded::AtOnce;
   return activations_of(request(inputs, needed, is_training), is_training);
 }
 
@@ -236,10 +238,9 @@ Batch EmbeddingEngine::prepare(const Features& inputs, RowsNeeded needed) const 
     TORCH_CHECK(found != features_.end(), "Embedding has no feature \"", name, "\"; it has ",
                 list_names(features_, [](const auto& item) { return item.first; }));
     const Table& table = tables[found->second.table];
-    // Even a replica of a dynamic table sends sightings with its gradients, which a merge counts.
-    const bool is_for_shards = table.shard() || (shards && table.config().dynamic);
+    // The shards need the rows at once, to ask for them, and again after this call.
     batch.lookups.emplace_back(found->second, table, bags,
-                               is_for_shards ? RowsNeeded::ByShards : needed);
+                               table.shard() ? RowsNeeded::Later : needed);
   }
   return batch;
 }

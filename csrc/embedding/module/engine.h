@@ -1,12 +1,12 @@
 // What is behind an Embedding module: the way of a batch from its ids to its activations.
 #pragma once
 
-#include "csrc/embedding/sharding/shards.h"
-#include "csrc/embedding/update/gradients.h"
-#include "csrc/embedding/module/schema.h"
-#include "csrc/embedding/table/table_lock.h"
-
 #include <deque>
+
+#include "csrc/embedding/module/schema.h"
+#include "csrc/embedding/sharding/shards.h"
+#include "csrc/embedding/table/table_lock.h"
+#include "csrc/embedding/update/gradients.h"
 
 namespace sparseloom {
 
@@ -17,7 +17,7 @@ struct PendingLookup {
 };
 
 /// The autograd graph refers to this, but does not keep it alive. Its caller holds `lock`.
-class EmbeddingEngine : public std::enable_shared_from_this<EmbeddingEngine> {
+class C10_HIDDEN EmbeddingEngine : public std::enable_shared_from_this<EmbeddingEngine> {
  public:
   EmbeddingEngine(Schema schema, const c10::intrusive_ptr<c10d::ProcessGroup>& group,
                   const EmbeddingOptions& options);

@@ -1,6 +1,7 @@
 #include <ATen/Functions.h>
-#include "csrc/core/kernel.h"
 #include <sparseloom/embedding.h>
+
+#include "csrc/core/kernel.h"
 
 namespace sparseloom {
 

@@ -1,8 +1,9 @@
 // A module's configuration, checked, and with its tables numbered.
 #pragma once
 
-#include "csrc/embedding/lookup/batch.h"
 #include <sparseloom/embedding.h>
+
+#include "csrc/embedding/lookup/batch.h"
 
 namespace sparseloom {
 

@@ -1,10 +1,10 @@
 // All that the tables ask of c10d: an all-to-all of bytes, and the odd broadcast.
 #pragma once
 
-#include "csrc/embedding/sharding/parcel.h"
-
 #include <functional>
 #include <vector>
+
+#include "csrc/embedding/sharding/parcel.h"
 
 namespace c10d {
 class ProcessGroup;

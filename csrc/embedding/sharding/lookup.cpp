@@ -1,5 +1,6 @@
 // Keys travel to the ranks that hold them, and rows travel back.
 #include <ATen/Functions.h>
+
 #include "csrc/core/check.h"
 #include "csrc/core/launch.h"
 #include "csrc/embedding/sharding/shards.h"
@@ -31,10 +32,6 @@ void find_routes(Request& request, std::span<const Table> tables, std::span<cons
     const Route& route = request.routes[lookup.table];
     const at::Tensor& positions = route.positions[features_seen[lookup.table]++];
     fetched = {positions.to(table.device()), lookup.entries.offsets, lookup.entries.weights};
-    // Another feature's keys must get no gradient from this one, and a dynamic table's are no rows.
-    if (route.positions.size() == 1 && !table.config().dynamic) {
-      lookup.maybe_rank_by(positions, route.keys, table);
-    }
   }
 }
 

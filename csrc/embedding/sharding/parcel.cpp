@@ -1,8 +1,10 @@
+#include "csrc/embedding/sharding/parcel.h"
+
 #include <ATen/Functions.h>
 #include <ATen/OpMathType.h>
+
 #include "csrc/core/launch.h"
 #include "csrc/core/parallel.h"
-#include "csrc/embedding/sharding/parcel.h"
 #include "csrc/embedding/lookup/batch.h"
 
 namespace sparseloom {

@@ -1,5 +1,7 @@
-#include <ATen/Functions.h>
 #include "csrc/embedding/sharding/parts.h"
+
+#include <ATen/Functions.h>
+
 #include "csrc/embedding/sharding/plan.h"
 
 namespace sparseloom {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sparseloom/embedding.h>
+
 #include "csrc/embedding/table/table.h"
 
 namespace sparseloom {

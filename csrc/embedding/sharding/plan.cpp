@@ -1,6 +1,7 @@
+#include "csrc/embedding/sharding/plan.h"
+
 #include <ATen/OpMathType.h>
 #include <sparseloom/detail/format.h>
-#include "csrc/embedding/sharding/plan.h"
 
 #include <iomanip>
 #include <numeric>

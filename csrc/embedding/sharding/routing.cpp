@@ -1,8 +1,11 @@
-#include <ATen/Functions.h>
-#include "csrc/core/launch.h"
 #include "csrc/embedding/sharding/routing.h"
 
+#include <ATen/Functions.h>
+
 #include <numeric>
+
+#include "csrc/core/launch.h"
+#include "csrc/embedding/update/update_kernel.h"
 
 namespace sparseloom {
 namespace {

@@ -1,6 +1,7 @@
 // How the ranks come to agree: on the tables at the start, and on each call before its data.
-#include <ATen/Functions.h>
 #include "csrc/embedding/sharding/shards.h"
+
+#include <ATen/Functions.h>
 
 #include <bit>
 

@@ -6,9 +6,10 @@
 //            the usual update. A replicated table's go to everyone, who sums them in rank order.
 #pragma once
 
+#include <sparseloom/embedding.h>
+
 #include "csrc/embedding/sharding/channel.h"
 #include "csrc/embedding/sharding/routing.h"
-#include <sparseloom/embedding.h>
 #include "csrc/embedding/update/gradients.h"
 
 namespace sparseloom {

@@ -1,9 +1,10 @@
 // Merged gradients travel to the ranks that hold their rows.
 #include <ATen/Functions.h>
-#include "csrc/core/check.h"
-#include "csrc/embedding/sharding/shards.h"
 
 #include <bit>
+
+#include "csrc/core/check.h"
+#include "csrc/embedding/sharding/shards.h"
 
 namespace sparseloom {
 namespace {
@@ -207,9 +208,11 @@ void Shards::apply_gradients(std::span<Table> tables, Gradients& gradients,
   std::vector<Pieces> by_table = inbox_by_table();
   inbox_.clear();
   gradients.clear(variable);
-  TORCH_CHECK(overflowed.empty(), "Embedding.apply_gradients: the gradient on rank",
-              overflowed.size() > 1 ? "s " : " ", c10::Join(", ", overflowed), " ",
-              describe(Fault{Fault::Kind::NotFinite}));
+  if (const Fault fault{Fault::Kind::NotFinite}; !overflowed.empty()) {
+    throw_fault(fault, c10::str("Embedding.apply_gradients: the gradient on rank",
+                                overflowed.size() > 1 ? "s " : " ", c10::Join(", ", overflowed),
+                                " ", describe(fault)));
+  }
   update_tables(tables, std::move(by_table), variable.device());
 }
 

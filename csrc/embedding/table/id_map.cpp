@@ -1,9 +1,11 @@
-#include <c10/util/Exception.h>
-#include "csrc/core/parallel.h"
 #include "csrc/embedding/table/id_map.h"
+
+#include <c10/util/Exception.h>
 
 #include <algorithm>
 #include <array>
+
+#include "csrc/core/parallel.h"
 
 namespace sparseloom {
 namespace {

@@ -1,12 +1,15 @@
 // Which row of a dynamic table belongs to which id. All of this lives in host memory.
 #pragma once
 
-#include "csrc/core/huge_pages.h"
-#include "csrc/embedding/lookup/lookup_kernel.h"
+#include <sparseloom/detail/random.h>
 
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
+
+#include "csrc/core/huge_pages.h"
+#include "csrc/embedding/table/views.h"
 
 namespace sparseloom {
 

@@ -1,10 +1,12 @@
-#include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
-#include "csrc/core/parallel.h"
-#include <sparseloom/detail/random.h>
 #include "csrc/embedding/table/initializer.h"
 
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+#include <sparseloom/detail/random.h>
+
 #include <numbers>
+
+#include "csrc/core/parallel.h"
 
 namespace sparseloom {
 namespace {

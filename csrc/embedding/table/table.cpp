@@ -1,9 +1,11 @@
+#include "csrc/embedding/table/table.h"
+
 #include <ATen/Functions.h>
 #include <ATen/OpMathType.h>
+
 #include "csrc/core/allocator.h"
 #include "csrc/core/launch.h"
 #include "csrc/embedding/table/initializer.h"
-#include "csrc/embedding/table/table.h"
 
 namespace sparseloom {
 namespace {
@@ -245,14 +247,13 @@ Entries Table::entries_of(const at::Tensor& keys) const {
 }
 
 void Table::find_rows(Entries& entries) const {
-  if (map_ && entries.map_version != map_version_) {
+  if (!is_current(entries)) {
     // Rows that an earlier map gave may still be shared with other holders of these entries.
     const bool copy = entries.map_version >= 0;
     const at::Tensor host_rows = entries.rows.to(at::kCPU, at::kLong, /*non_blocking=*/false, copy);
     map_->find(host_entries(entries, host_rows));
     entries.rows = host_rows.to(device());
     entries.map_version = map_version_;
-    entries.are_distinct = false;  // Some may have lost their rows.
   }
 }
 
@@ -264,9 +265,7 @@ void Table::admit(std::span<Entries* const> features) {
     find_rows(*entries);
     const IdMap::Entries& host =
         on_host.emplace_back(host_entries(*entries, host_rows.emplace_back(entries->rows.cpu())));
-    if (!entries->are_distinct) {
-      most_rows += std::count(host.rows, host.rows + host.ids.size(), kUnknownRow);
-    }
+    most_rows += std::count(host.rows, host.rows + host.ids.size(), kUnknownRow);
   }
   if (most_rows == rows() && !capacity()) {
     return;  // No id is new, and nothing depends on when a row was last used.

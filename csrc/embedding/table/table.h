@@ -1,19 +1,19 @@
 #pragma once
 
 #include <sparseloom/table_config.h>
-#include "csrc/embedding/table/id_map.h"
-#include "csrc/embedding/update/update_kernel.h"
 
 #include <map>
+
+#include "csrc/embedding/table/id_map.h"
+#include "csrc/embedding/table/views.h"
 
 namespace sparseloom {
 
 /// The rows that one feature reads, in tensors of our own on the table's device.
 struct Entries {
-  at::Tensor rows;            // [entries], int64
-  at::Tensor offsets;         // [bags + 1], int64, or undefined if each bag is one entry
-  at::Tensor weights;         // [entries], of the table's math type, or undefined
-  bool are_distinct = false;  // whether each bag is one entry, with a row of its own
+  at::Tensor rows;     // [entries], int64
+  at::Tensor offsets;  // [bags + 1], int64, or undefined if each bag is one entry
+  at::Tensor weights;  // [entries], of the table's math type, or undefined
   // Only for a dynamic table, and in host memory:
   at::Tensor ids;            // [entries], int64
   at::Tensor sightings;      // [entries], how many occurrences each stands for; undefined for one
@@ -77,6 +77,9 @@ class Table {
 
   /// One entry for each of some keys that belong here.
   Entries entries_of(const at::Tensor& keys) const;
+  bool is_current(const Entries& entries) const {
+    return !map_ || entries.map_version == map_version_;
+  }
   /// Brings the rows of a dynamic table's entries up to date.
   void find_rows(Entries& entries) const;
   /// Makes the admissions and evictions of one step, and fills in the rows of the admitted.
@@ -124,6 +127,10 @@ class Table {
   std::optional<IdMap> map_;
   int64_t map_version_ = 0;
 };
+
+/// With its defaults filled in. Throws if it is not valid.
+TableConfig checked_table(TableConfig config, const optim::Optimizer& default_optimizer);
+void check_table_dtype(const std::string& table, at::ScalarType dtype);
 
 /// The sizes of `values`, with another number of rows.
 std::vector<int64_t> sizes_with_rows(const at::Tensor& values, int64_t rows);

@@ -1,6 +1,8 @@
 #include <c10/util/StringUtil.h>
 #include <sparseloom/table_config.h>
 
+#include "csrc/embedding/table/table.h"
+
 namespace sparseloom {
 namespace {
 

@@ -1,5 +1,6 @@
 // What a table stores, and how it checks and loads that again.
 #include <ATen/Functions.h>
+
 #include "csrc/embedding/table/table.h"
 
 namespace sparseloom {

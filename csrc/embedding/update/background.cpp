@@ -1,6 +1,9 @@
-#include "csrc/core/launch.h"
 #include "csrc/embedding/update/background.h"
+
 #include <unistd.h>
+
+#include "csrc/core/launch.h"
+#include "csrc/embedding/update/presum.h"
 
 namespace sparseloom {
 
@@ -17,7 +20,7 @@ BackgroundWork::BackgroundWork(std::span<const Table> tables, std::span<Lookup> 
     }
   }
   for (const Lookup& lookup : lookups) {
-    if (lookup.ranks.defined()) {
+    if (Presums::suits(tables[lookup.table], lookup.entries)) {
       work_.erase(lookup.table);  // Its update will not see these entries.
     }
   }

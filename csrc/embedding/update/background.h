@@ -1,10 +1,12 @@
 #pragma once
 
-#include "csrc/embedding/lookup/batch.h"
 #include <sys/types.h>
 
 #include <atomic>
 #include <future>
+
+#include "csrc/embedding/lookup/batch.h"
+#include "csrc/embedding/update/update_kernel.h"
 
 namespace sparseloom {
 

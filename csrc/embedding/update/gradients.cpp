@@ -1,8 +1,12 @@
+#include "csrc/embedding/update/gradients.h"
+
 #include <ATen/Functions.h>
 #include <ATen/Parallel.h>
+
 #include "csrc/core/check.h"
 #include "csrc/core/launch.h"
-#include "csrc/embedding/update/gradients.h"
+#include "csrc/embedding/update/collect_kernel.h"
+#include "csrc/embedding/update/presum.h"
 
 namespace sparseloom {
 namespace {
@@ -49,15 +53,8 @@ at::Tensor as_rows(const at::Tensor& gradient, int64_t count, int64_t dim) {
              : at::empty({count, dim}, rows.options()).copy_(rows);
 }
 
-bool is_merged(const Pieces& pieces) {
-  return pieces.size() == 1 && pieces[0].entries.are_distinct;
-}
-
 /// One entry for each distinct id. Unless `is_exact`, a GPU pads with zeros and does not wait.
 Piece merged(const Table& table, Pieces pieces, const Groups* groups, bool is_exact) {
-  if (is_merged(pieces)) {
-    return pieces[0];
-  }
   int64_t limit = table.config().vocabulary_size;
   at::Tensor ids;
   at::Tensor sightings;
@@ -84,6 +81,9 @@ Piece merged(const Table& table, Pieces pieces, const Groups* groups, bool is_ex
 
   const std::vector<GradientSource> sources = sources_of(pieces);
   const TableGradient gradient{sources, limit, table.config().dim, groups};
+  if (table.device().is_cpu() && !ids.defined() && gradient.is_merged()) {
+    return std::move(pieces.front());
+  }
   const int64_t capacity = std::min(gradient.entries(), limit);
   at::Tensor sums = empty_output({capacity, gradient.dim}, table.math_options());
   at::Tensor rows = at::empty({capacity}, sums.options().dtype(at::kLong));
@@ -156,10 +156,9 @@ void update_tables(std::span<Table> tables, std::vector<Pieces> by_table, at::De
       ready = background->groups_of(i, pieces.size());
     }
     sources[i] = sources_of(pieces);
-    jobs[table.device()].push_back(
-        {{sources[i], table.rows(), table.config().dim, ready, is_merged(pieces)},
-         table.view_for_update(),
-         &table.optimizer()});
+    jobs[table.device()].push_back({{sources[i], table.rows(), table.config().dim, ready},
+                                    table.view_for_update(),
+                                    &table.optimizer()});
   }
   for (const auto& [where, on_device] : jobs) {
     launch(where, UpdateArgs{on_device, at::get_num_threads()});
@@ -237,6 +236,7 @@ void Gradients::refuse_endless_growth() const {
 at::Tensor Gradients::copy_pieces(const at::Tensor& variable, const Batch& batch,
                                   std::span<const at::Tensor> upstream) {
   std::unordered_map<at::Device, std::vector<CollectJob>> jobs;
+  Presums presums;
   std::vector<at::Tensor> strided;
   std::vector<std::pair<size_t, Piece>> pieces;
   strided.reserve(upstream.size());
@@ -249,20 +249,21 @@ at::Tensor Gradients::copy_pieces(const at::Tensor& variable, const Batch& batch
     }
     const Lookup& lookup = batch.lookups[i];
     const Table& table = tables_[lookup.table];
-    const bool is_ranked = lookup.ranks.defined();
     const int64_t dim = table.config().dim;
-    const int64_t count = is_ranked ? lookup.ranks.numel() : lookup.entries.bags();
-    const bool can_keep = !is_ranked && !upstream[i].is_inference() && is_ours_alone(upstream[i]);
+    const int64_t count = lookup.entries.bags();
+    const bool can_keep = !upstream[i].is_inference() && is_ours_alone(upstream[i]);
     const at::Tensor& rows = strided.emplace_back(as_rows(upstream[i], count, dim));
-    const at::Tensor values =
-        can_keep ? rows : empty_output({lookup.entries.bags(), dim}, table.math_options());
-    const BagsView bags =
-        is_ranked ? BagsView{.count = count, .entries = count} : lookup.entries.view();
-    const int64_t most_terms = lookup.entries.are_distinct ? 1 : lookup.entries.rows.numel() + 1;
-    const double room = room_of_pass / static_cast<double>(std::ssize(upstream) * most_terms);
-    jobs[table.device()].push_back(
-        {bags, table.config().combiner, dtype_of(values), input_of(rows), rows.stride(0), dim, room,
-         output_of(values), static_cast<const int32_t*>(input_of(lookup.ranks)), values.size(0)});
+    const double room = room_of_pass / static_cast<double>(upstream.size());
+    if (Presums::suits(table, lookup.entries)) {
+      Piece& piece = pieces.emplace_back(lookup.table, Piece{lookup.entries, rows}).second;
+      presums.add(table, piece.entries, piece.values, room);
+      continue;
+    }
+    const at::Tensor values = can_keep ? rows : empty_output({count, dim}, table.math_options());
+    const auto most_terms = static_cast<double>(lookup.entries.rows.numel() + 1);
+    jobs[table.device()].push_back({lookup.entries.view(), table.config().combiner,
+                                    dtype_of(values), input_of(rows), rows.stride(0), dim,
+                                    room / most_terms, output_of(values)});
     pieces.emplace_back(lookup.table, Piece{lookup.entries, values});
   }
   at::Tensor overflow = at::zeros({}, variable.options().dtype(at::kBool));
@@ -271,6 +272,7 @@ at::Tensor Gradients::copy_pieces(const at::Tensor& variable, const Batch& batch
     launch(device, CollectArgs{on_device, flag.mutable_data_ptr<bool>()});
     overflow = flag.to(variable.device());
   }
+  presums.launch(overflow);
   for (auto& [table, piece] : pieces) {
     by_table_[table].push_back(std::move(piece));
   }

@@ -5,10 +5,10 @@
 // overflow. Whatever factor that number has gained since is passed on to the collected gradients.
 #pragma once
 
-#include "csrc/embedding/update/background.h"
-
 #include <atomic>
 #include <mutex>
+
+#include "csrc/embedding/update/background.h"
 
 namespace sparseloom {
 

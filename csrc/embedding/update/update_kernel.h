@@ -1,9 +1,13 @@
 // Kernels that sum the gradients of each row of a table, in the order in which they were collected.
 #pragma once
 
-#include "csrc/core/scratch.h"
-#include "csrc/embedding/lookup/lookup_kernel.h"
 #include <sparseloom/optim.h>
+
+#include <span>
+
+#include "csrc/core/check_kernel.h"
+#include "csrc/core/scratch.h"
+#include "csrc/embedding/table/views.h"
 
 namespace sparseloom {
 
@@ -15,6 +19,7 @@ struct GradientSource {
 
 /// The entries that share a row, as the CPU finds them. Entries are numbered across the sources.
 /// The groups that may have several entries come first, and then those with one, in its order.
+/// If each entry is known to be a group already, only `count` and `rows` are set.
 struct Groups {
   static constexpr int32_t kAlone = -2;
 
@@ -41,8 +46,7 @@ struct TableGradient {
   std::span<const GradientSource> sources;  // in host memory
   int64_t table_rows;
   int64_t dim;
-  const Groups* groups;    // of these sources, if a CPU has made them ahead; else null
-  bool is_merged = false;  // on the CPU: one source, whose every bag is a row of its own
+  const Groups* groups;  // of these sources, if a CPU has made them ahead; else null
 
   int64_t entries() const {
     int64_t total = 0;
@@ -51,16 +55,19 @@ struct TableGradient {
     }
     return total;
   }
-};
 
-struct TableView {
-  Dtype dtype;
-  void* weights;                  // [table_rows, dim]
-  void* slots[optim::kMaxSlots];  // the same shape or [table_rows], of the math type
-  const double* learning_rate;
-  int64_t* step;
-  uint64_t seed;
-  int64_t first_row = 0;  // of a shard in its whole table, so that rounding ignores the sharding
+  /// Whether each bag is one entry with a row of its own, as far as their order shows. CPU only.
+  bool is_merged() const {
+    const BagsView bags = sources.size() == 1 ? sources[0].bags : BagsView{};
+    if (bags.entries == 0 || bags.offsets != nullptr || bags.weights != nullptr) {
+      return false;
+    }
+    int64_t descents = bags.rows[0] < 0;
+    for (int64_t i = 1; i < bags.entries; ++i) {
+      descents += bags.rows[i] <= bags.rows[i - 1];
+    }
+    return descents == 0;
+  }
 };
 
 struct UpdateJob {

@@ -2,10 +2,11 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <sparseloom/detail/macros.h>
 
 #include <map>
 
-namespace sparseloom {
+namespace SPARSELOOM_API sparseloom {
 
 /// A copy of `sliced_activations`. Backward adds its gradient to the mailbox of
 /// `embedding_variable`, a small trainable tensor, under `(table_id, lookup_id)`.
@@ -18,4 +19,4 @@ using Mailbox = std::map<std::pair<int64_t, int64_t>, at::Tensor>;
 /// Returns and clears what backward collected for a variable.
 Mailbox take_gradients(const at::Tensor& embedding_variable);
 
-}  // namespace sparseloom
+}  // namespace SPARSELOOM_API sparseloom

@@ -1,10 +1,11 @@
 #pragma once
 
+#include <sparseloom/detail/macros.h>
 #include <sparseloom/pattern.h>
 
 #include <vector>
 
-namespace sparseloom {
+namespace SPARSELOOM_API sparseloom {
 
 /// The ids of one feature in one batch. Bag `i` is `ids[offsets[i]:offsets[i + 1]]`.
 struct Bags {
@@ -43,4 +44,4 @@ struct Bags {
   Bags to(at::Device device, bool non_blocking = false) const;
 };
 
-}  // namespace sparseloom
+}  // namespace SPARSELOOM_API sparseloom

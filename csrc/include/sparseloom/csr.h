@@ -1,10 +1,11 @@
 #pragma once
 
+#include <sparseloom/detail/macros.h>
 #include <sparseloom/pattern.h>
 
 #include <optional>
 
-namespace sparseloom {
+namespace SPARSELOOM_API sparseloom {
 
 /// A pattern and its values, which are `[nnz]` or `[nnz, *heads]`.
 class CSR {
@@ -49,4 +50,4 @@ class CSR {
   at::Tensor values_;
 };
 
-}  // namespace sparseloom
+}  // namespace SPARSELOOM_API sparseloom

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <sparseloom/bags.h>
+#include <sparseloom/detail/macros.h>
 #include <sparseloom/table_config.h>
 #include <torch/nn/module.h>
 
@@ -11,7 +12,7 @@ namespace c10d {
 class ProcessGroup;
 }
 
-namespace sparseloom {
+namespace SPARSELOOM_API sparseloom {
 
 class EmbeddingEngine;
 /// A batch between `prefetch` and its lookup. Dropping it leaves nothing behind.
@@ -198,4 +199,4 @@ TORCH_MODULE(Embedding);
 at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters,
                            const std::vector<Embedding>& embeddings, double max_norm, double p = 2);
 
-}  // namespace sparseloom
+}  // namespace SPARSELOOM_API sparseloom

@@ -3,8 +3,9 @@
 #pragma once
 
 #include <sparseloom/csr.h>
+#include <sparseloom/detail/macros.h>
 
-namespace sparseloom {
+namespace SPARSELOOM_API sparseloom {
 
 /// Over the stored entries of each row, or of each column for `dim = -2`.
 CSR softmax(const CSR& a, int64_t dim = -1);
@@ -64,4 +65,4 @@ inline CSR operator*(const CSR& a, const CSR& b) { return mul(a, b); }
 inline CSR operator*(const CSR& a, const at::Tensor& b) { return mul(a, b); }
 inline CSR operator*(const CSR& a, const at::Scalar& b) { return mul(a, b); }
 
-}  // namespace sparseloom
+}  // namespace SPARSELOOM_API sparseloom

@@ -14,7 +14,8 @@
 #include <variant>
 #include <vector>
 
-namespace sparseloom::optim {
+namespace SPARSELOOM_API sparseloom {
+namespace optim {
 
 using Optimizer = std::variant<SGD, Adagrad, RowwiseAdagrad, AdagradMomentum, Adam, FTRL>;
 
@@ -37,4 +38,5 @@ double learning_rate_of(const Optimizer& optimizer);
 /// Throws for a value outside its range.
 void check(const Optimizer& optimizer);
 
-}  // namespace sparseloom::optim
+}  // namespace optim
+}  // namespace SPARSELOOM_API sparseloom

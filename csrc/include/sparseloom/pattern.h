@@ -1,8 +1,9 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <sparseloom/detail/macros.h>
 
-namespace sparseloom {
+namespace SPARSELOOM_API sparseloom {
 
 using Shape = c10::SmallVector<c10::SymInt, 5>;
 
@@ -52,4 +53,4 @@ class Pattern {
   Shape shape_;
 };
 
-}  // namespace sparseloom
+}  // namespace SPARSELOOM_API sparseloom

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <sparseloom/combiner.h>
+#include <sparseloom/detail/macros.h>
 #include <sparseloom/optim.h>
 
 #include <functional>
@@ -9,7 +10,7 @@
 #include <optional>
 #include <string>
 
-namespace sparseloom {
+namespace SPARSELOOM_API sparseloom {
 
 /// From "sum", "mean" or "sqrtn".
 Combiner combiner_named(std::string_view name);
@@ -73,10 +74,6 @@ struct TableConfig {
   std::optional<int64_t> rank;  // of a whole table; the planner chooses if unset
 };
 
-/// With its defaults filled in. Throws if it is not valid.
-TableConfig checked_table(TableConfig config, const optim::Optimizer& default_optimizer);
-void check_table_dtype(const std::string& table, at::ScalarType dtype);
-
 struct FeatureConfig {
   std::shared_ptr<const TableConfig> table;  // features that hold one pointer share the table
   int64_t max_sequence_length = 0;           // if positive, gives [batch, length, dim]
@@ -84,4 +81,4 @@ struct FeatureConfig {
   double ids_per_batch = 1024;               // on one rank, roughly; a hint for the planner
 };
 
-}  // namespace sparseloom
+}  // namespace SPARSELOOM_API sparseloom

@@ -1,10 +1,10 @@
 // Each thread takes whole rows in forward and whole columns in backward, chunk by chunk (gather.h).
 // The softmax is online: a chunk that raises the row's maximum rescales what was summed before it.
+#include <cmath>
+
 #include "csrc/sparse/attention_kernel.h"
 #include "csrc/sparse/cpu/exp.h"
 #include "csrc/sparse/cpu/matmul.h"
-
-#include <cmath>
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

@@ -1,18 +1,18 @@
 // An entry is packed into one word, and dealt into a bucket by the top bits of its row. Each bucket
 // is then sorted by counting, within the cache. So only the dealing writes to memory at random, and
 // that in few enough streams for the cache to join them into whole lines.
-#include "csrc/core/cpu/in_fours.h"
-#include "csrc/core/cpu/isa.h"
-#include "csrc/core/parallel.h"
-#include "csrc/core/scratch.h"
-#include "csrc/sparse/coalesce_kernel.h"
-
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <span>
 #include <utility>
 #include <vector>
+
+#include "csrc/core/cpu/in_fours.h"
+#include "csrc/core/cpu/isa.h"
+#include "csrc/core/parallel.h"
+#include "csrc/core/scratch.h"
+#include "csrc/sparse/coalesce_kernel.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

@@ -1,9 +1,9 @@
 // The result is [nnz, heads]. Each thread takes whole rows.
+#include <vector>
+
 #include "csrc/core/cpu/vec.h"
 #include "csrc/core/parallel.h"
 #include "csrc/sparse/edge_scores_kernel.h"
-
-#include <vector>
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "csrc/core/cpu/vec.h"
-
 #include <limits>
 #include <numbers>
+
+#include "csrc/core/cpu/vec.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

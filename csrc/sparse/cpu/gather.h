@@ -5,11 +5,11 @@
 // keeps a tile of up to eight vectors in registers, and the first prefetches it for later entries.
 #pragma once
 
-#include "csrc/sparse/cpu/head_groups.h"
-
 #include <cstring>
 #include <utility>
 #include <vector>
+
+#include "csrc/sparse/cpu/head_groups.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

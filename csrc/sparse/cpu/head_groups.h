@@ -5,9 +5,10 @@
 // would all compete for a part of the cache's sets.
 #pragma once
 
+#include <sparseloom/detail/random.h>
+
 #include "csrc/core/cpu/vec.h"
 #include "csrc/core/parallel.h"
-#include <sparseloom/detail/random.h>
 #include "csrc/core/scratch.h"
 #include "csrc/sparse/pattern_kernel.h"
 

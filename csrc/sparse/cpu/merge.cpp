@@ -1,14 +1,14 @@
 // Threads take equal ranges of the plan's blocks. With few heads, a block's inputs are spread into
 // two arrays of 64 entries with zeros in the gaps, and combining those is a plain vector loop.
 // Backward compresses the gradient to each side's entries, and has such a loop too.
+#include <bit>
+#include <cmath>
+#include <vector>
+
 #include "csrc/core/cpu/map.h"
 #include "csrc/core/parallel.h"
 #include "csrc/sparse/cpu/spread.h"
 #include "csrc/sparse/merge_kernel.h"
-
-#include <bit>
-#include <cmath>
-#include <vector>
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

@@ -1,10 +1,10 @@
 // Threads take equal ranges of the flat [nnz, heads] values, whatever runs those cross.
+#include <ranges>
+#include <vector>
+
 #include "csrc/core/cpu/map.h"
 #include "csrc/core/parallel.h"
 #include "csrc/sparse/mul_kernel.h"
-
-#include <ranges>
-#include <vector>
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

@@ -1,8 +1,8 @@
+#include <algorithm>
+
 #include "csrc/core/cpu/isa.h"
 #include "csrc/core/parallel.h"
 #include "csrc/sparse/pattern_kernel.h"
-
-#include <algorithm>
 
 namespace sparseloom {
 

@@ -1,12 +1,13 @@
 // Threads take equal ranges of the order. The usual sizes of an entry are copied without a call.
 #include <c10/macros/Macros.h>
-#include "csrc/core/cpu/isa.h"
-#include "csrc/core/parallel.h"
-#include "csrc/sparse/permute_kernel.h"
 
 #include <algorithm>
 #include <cstring>
 #include <type_traits>
+
+#include "csrc/core/cpu/isa.h"
+#include "csrc/core/parallel.h"
+#include "csrc/sparse/permute_kernel.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

@@ -6,12 +6,12 @@
 // after it, or of a 16-bit type, goes through padded buffers.
 #pragma once
 
-#include "csrc/core/parallel.h"
-#include "csrc/sparse/cpu/exp.h"
-
 #include <cstring>
 #include <utility>
 #include <vector>
+
+#include "csrc/core/parallel.h"
+#include "csrc/sparse/cpu/exp.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

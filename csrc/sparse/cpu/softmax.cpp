@@ -1,8 +1,8 @@
 // The arithmetic of the softmax; see row_blocks.h for how it reaches the rows.
+#include <cmath>
+
 #include "csrc/sparse/cpu/row_blocks.h"
 #include "csrc/sparse/softmax_kernel.h"
-
-#include <cmath>
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

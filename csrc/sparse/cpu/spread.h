@@ -1,11 +1,11 @@
 // Moves elements between a side of a union, where they are consecutive, and a block of the union.
 #pragma once
 
-#include "csrc/core/cpu/vec.h"
-#include "csrc/sparse/union_kernel.h"
-
 #include <bit>
 #include <cstring>
+
+#include "csrc/core/cpu/vec.h"
+#include "csrc/sparse/union_kernel.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

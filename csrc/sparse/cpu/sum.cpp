@@ -1,9 +1,9 @@
 // Values are [nnz, heads]. Each thread takes whole rows. Floats are added in float64.
+#include <bit>
+
 #include "csrc/core/cpu/vec.h"
 #include "csrc/core/parallel.h"
 #include "csrc/sparse/sum_kernel.h"
-
-#include <bit>
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

@@ -2,14 +2,15 @@
 // Its time goes into writes at random, so each entry makes one, of its row and its position at
 // once.
 #include <c10/macros/Macros.h>
-#include "csrc/core/cpu/isa.h"
-#include "csrc/core/parallel.h"
-#include "csrc/sparse/pattern_kernel.h"
 
 #include <algorithm>
 #include <bit>
 #include <utility>
 #include <vector>
+
+#include "csrc/core/cpu/isa.h"
+#include "csrc/core/parallel.h"
+#include "csrc/sparse/pattern_kernel.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

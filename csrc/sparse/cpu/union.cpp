@@ -2,9 +2,6 @@
 // and long rows need no care. The lists are cut into pieces with equal numbers of entries. A merge
 // waits on its own last comparison, so each thread advances several pieces in turns.
 #include <c10/macros/Macros.h>
-#include "csrc/core/cpu/isa.h"
-#include "csrc/core/parallel.h"
-#include "csrc/sparse/union_kernel.h"
 
 #include <algorithm>
 #include <array>
@@ -14,6 +11,10 @@
 #include <ranges>
 #include <tuple>
 #include <vector>
+
+#include "csrc/core/cpu/isa.h"
+#include "csrc/core/parallel.h"
+#include "csrc/sparse/union_kernel.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {

@@ -1,8 +1,8 @@
 // See gather.cuh for how threads divide the work. Each slice of a team runs its own online softmax,
 // and the slices are rescaled to a common shift at the end.
-#include "csrc/sparse/attention_kernel.h"
-
 #include <numeric>
+
+#include "csrc/sparse/attention_kernel.h"
 #include "csrc/sparse/cuda/gather_rows.cuh"
 
 namespace sparseloom {

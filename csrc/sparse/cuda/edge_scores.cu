@@ -1,7 +1,6 @@
 // Rows are shared out as in rows.cuh, with a column for each head.
-#include "csrc/sparse/edge_scores_kernel.h"
-
 #include "csrc/sparse/cuda/rows.cuh"
+#include "csrc/sparse/edge_scores_kernel.h"
 
 namespace sparseloom {
 namespace cuda {

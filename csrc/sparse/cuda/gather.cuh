@@ -6,10 +6,10 @@
 // for memory once.
 #pragma once
 
-#include "csrc/sparse/pattern_kernel.h"
-
 #include <array>
+
 #include "csrc/sparse/cuda/rows.cuh"
+#include "csrc/sparse/pattern_kernel.h"
 
 namespace sparseloom::cuda {
 

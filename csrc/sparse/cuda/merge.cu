@@ -1,9 +1,8 @@
 // Neighbouring lanes take neighbouring heads, then neighbouring entries of the union, so both
 // inputs are read in order. Each thread takes several entries, whose loads are in flight together.
-#include "csrc/sparse/merge_kernel.h"
-
 #include "csrc/core/cuda/dtype.cuh"
 #include "csrc/core/cuda/reduce.cuh"
+#include "csrc/sparse/merge_kernel.h"
 
 namespace sparseloom {
 namespace cuda {

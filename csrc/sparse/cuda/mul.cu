@@ -1,9 +1,8 @@
 // The values are one flat array, cut into equal tiles whatever the runs are. A block takes a tile.
-#include "csrc/sparse/mul_kernel.h"
-
 #include "csrc/core/cuda/dtype.cuh"
 #include "csrc/core/cuda/reduce.cuh"
 #include "csrc/sparse/cuda/search.cuh"
+#include "csrc/sparse/mul_kernel.h"
 
 namespace sparseloom {
 namespace cuda {

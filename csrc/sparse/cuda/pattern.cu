@@ -2,10 +2,9 @@
 //
 // Torch's own ops index with the rows of entries and with a transpose's order, and on garbage they
 // would break the CUDA context. So those kernels are safe on any indices, and run after a fault.
-#include "csrc/sparse/pattern_kernel.h"
-
 #include "csrc/core/cuda/fault.cuh"
 #include "csrc/sparse/cuda/search.cuh"
+#include "csrc/sparse/pattern_kernel.h"
 
 namespace sparseloom {
 namespace cuda {

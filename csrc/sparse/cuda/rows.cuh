@@ -9,6 +9,7 @@
 #pragma once
 
 #include <array>
+
 #include "csrc/core/cuda/dtype.cuh"
 #include "csrc/core/cuda/reduce.cuh"
 

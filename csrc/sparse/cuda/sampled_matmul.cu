@@ -1,7 +1,6 @@
 // See gather.cuh for how threads divide the work.
-#include "csrc/sparse/sampled_matmul_kernel.h"
-
 #include "csrc/sparse/cuda/gather_rows.cuh"
+#include "csrc/sparse/sampled_matmul_kernel.h"
 
 namespace sparseloom {
 namespace cuda {

@@ -1,10 +1,9 @@
 // One head is cut into windows (map_windows.cuh). With several, rows are shared out as in rows.cuh,
 // with a column for each head; a thread keeps its first kGroupSteps elements in registers, so only
 // longer shares are read again.
-#include "csrc/sparse/softmax_kernel.h"
-
 #include "csrc/core/cuda/dtype.cuh"
 #include "csrc/sparse/cuda/map_windows.cuh"
+#include "csrc/sparse/softmax_kernel.h"
 
 namespace sparseloom {
 namespace cuda {

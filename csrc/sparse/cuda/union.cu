@@ -2,9 +2,8 @@
 //   count: each entry of B finds its place among A's entries, and whether A lacks it;
 //   scan:  a prefix sum gives the number of such extra entries before each;
 //   fill:  the two add up to its place in the union, from which the rows and the plan follow.
-#include "csrc/sparse/union_kernel.h"
-
 #include "csrc/sparse/cuda/search.cuh"
+#include "csrc/sparse/union_kernel.h"
 
 namespace sparseloom {
 namespace cuda {

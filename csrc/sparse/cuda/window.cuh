@@ -2,11 +2,11 @@
 // are reduced by a segmented scan, at a cost that hardly depends on their lengths.
 #pragma once
 
-#include "csrc/core/cuda/dtype.cuh"
-#include "csrc/core/cuda/launch.cuh"
-
 #include <array>
 #include <functional>
+
+#include "csrc/core/cuda/dtype.cuh"
+#include "csrc/core/cuda/launch.cuh"
 
 namespace sparseloom::cuda {
 

@@ -1,6 +1,5 @@
 #include <ATen/ATen.h>
 #include <gtest/gtest.h>
-#include "csrc/embedding/pair_products.h"
 #include <sparseloom/sparseloom.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/nn/cloneable.h>
@@ -247,30 +246,6 @@ TEST(Activations, TheMailboxHoldsGradientsUntilItsVariableDies) {
   const c10::weak_intrusive_ptr<c10::StorageImpl> owner = variable.storage().getWeakStorageImpl();
   variable.reset();
   EXPECT_TRUE(owner.expired());
-}
-
-TEST(PairProducts, MatchesBmm) {
-  for (const at::ScalarType dtype : {at::kFloat, at::kDouble}) {
-    for (const int64_t size : {1, 7, 8, 9, 16, 17, 33}) {
-      const at::Tensor one = at::randn({size + 2, size}, dtype).requires_grad_();
-      const at::Tensor many = at::randn({size + 2, size, size}, dtype).requires_grad_();
-      const at::Tensor fields = at::cat({one.unsqueeze(1), many}, 1);
-      const at::Tensor places = at::tril_indices(size + 1, size + 1, -1);
-      const at::Tensor pairs = at::bmm(fields, fields.mT())
-                                   .flatten(1)
-                                   .index_select(1, places[0] * (size + 1) + places[1]);
-      const bool keep_first = size % 3 == 1;
-      const at::Tensor expected = keep_first ? at::cat({one, pairs}, 1) : pairs;
-      const at::Tensor found = pair_products({one, many}, keep_first);
-      EXPECT_TRUE(found.allclose(expected, 1e-4, 1e-4));
-      const at::Tensor upstream = at::randn({size + 2, found.size(1) + 3}, dtype).slice(1, 3);
-      const auto gradients = torch::autograd::grad({found}, {one, many}, {upstream});
-      const auto wanted = torch::autograd::grad({expected}, {one, many}, {upstream});
-      EXPECT_TRUE(gradients[0].allclose(wanted[0], 1e-4, 1e-4));
-      EXPECT_TRUE(gradients[1].allclose(wanted[1], 1e-4, 1e-4));
-    }
-  }
-  expect_error([] { pair_products({at::ones({2, 3}), at::ones({2, 4})}); }, "input 1");
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // What needs no process group. The tests with real ranks are in tests/python/sharding.
 #include <ATen/ATen.h>
 #include <gtest/gtest.h>
+
 #include "csrc/embedding/sharding/channel.h"
 #include "csrc/embedding/sharding/parts.h"
 #include "csrc/embedding/sharding/routing.h"

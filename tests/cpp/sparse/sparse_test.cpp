@@ -1,10 +1,11 @@
 #include <gtest/gtest.h>
-#include "csrc/core/parallel.h"
 #include <sparseloom/sparseloom.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <set>
 #include <thread>
+
+#include "csrc/core/parallel.h"
 
 namespace sparseloom {
 namespace {

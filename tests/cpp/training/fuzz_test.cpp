@@ -4,8 +4,8 @@
 #include <sstream>
 
 #include "tests/cpp/training/folder.h"
-#include "training/io/storage/hash.h"
 #include "training/init/init.h"
+#include "training/io/storage/hash.h"
 
 namespace sparseloom::training {
 namespace {

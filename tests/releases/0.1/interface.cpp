@@ -1,5 +1,7 @@
-// What a C++ program may have written against this release. It only has to compile and link.
+// What a program that follows this release's docs may have written. It only has to compile and link.
 #include <sparseloom/sparseloom.h>
+
+#include <iostream>
 
 namespace release_0_1 {
 
@@ -71,14 +73,13 @@ std::vector<Tensor> embedding(const Tensor& t) {
   sl::Embedding module(features, sl::optim::Adam{});
   const sl::Bags bags = sl::Bags::from_lists({{1, 2}}, {{0.5, 2}}).to(at::kCPU);
   module->enqueue({{"x", sl::Bags(bags.ids, bags.offsets, bags.weights, bags.shape)}});
-  module->set_learning_rate("t", module->base_learning_rate("t"));
+  module->set_learning_rate("t", 0.1);
   module->scale_learning_rates(0.5);
-  module->set_frozen(module->table_names().at(module->step_count("t")), module->is_sharded("t"));
+  module->set_frozen("t", module->is_sharded("t"));
   module->apply_gradients();
   module->zero_grad();
-  module->load_state(module->state());
   module->load_parts(std::vector{module->state_part()});
-  module->refuse_batch(module->plan() + std::to_string(module->bytes_sent().ids));
+  std::cout << module->plan() << module->bytes_sent().ids;
   return {module->dequeue().at("x"),
           module->forward({{"x", t}, {"y", sl::Bags::from_sparse(t)}}).at("x"),
           bags.lengths(),
@@ -88,7 +89,6 @@ std::vector<Tensor> embedding(const Tensor& t) {
           module->local_shard("t"),
           module->local_ids("t"),
           module->export_int8("t").codes,
-          module->gradient_norm(),
           sl::clip_grad_norm_({module->variable()}, {module}, 1)};
 }
 

@@ -20,6 +20,9 @@ class Ids {
   std::string_view of(const Cell& cell) { return cell.is_text() ? of(cell.text()) : spell(cell); }
   std::vector<std::string_view> of(std::span<const Cell> cells);
 
+  /// Whether an id from this object, or another that says so, comes through `of` unchanged.
+  bool keeps_own_results() const { return !has_decimal_comma_ && spelling_.missing_ids.empty(); }
+
  private:
   /// Without branches, since ids look random. True for "7.0", "7.00", "1.5e7", "-1e+16" and "True".
   bool may_change(std::string_view text) const {

@@ -90,20 +90,6 @@ Notation Conventions::notation_of(const std::string& column) const {
   return found == notations.end() ? Notation::kNone : found->notation;
 }
 
-std::optional<double> number_in(const Cell& cell, bool decimal_comma) {
-  switch (cell.type()) {
-    case Cell::Type::kText:
-      return parse_number(cell.text(), decimal_comma);
-    case Cell::Type::kInteger:
-    case Cell::Type::kBoolean:
-      return cell.integer();
-    case Cell::Type::kReal:
-      return std::isfinite(cell.real()) ? std::optional(cell.real()) : std::nullopt;
-    default:
-      return std::nullopt;
-  }
-}
-
 std::optional<bool> only_reading(Quantity quantity, std::string_view text) {
   const bool alternative = reads(quantity, text, true);
   return alternative != reads(quantity, text, false) ? std::optional(alternative) : std::nullopt;

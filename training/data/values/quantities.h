@@ -3,9 +3,9 @@
 
 #include <map>
 
-#include "training/io/tables/table.h"
 #include "training/data/values/clock.h"
 #include "training/data/values/spelling.h"
+#include "training/io/tables/table.h"
 
 namespace sparseloom::training {
 
@@ -83,9 +83,6 @@ class QuantityReader {
   std::map<std::pair<size_t, Quantity>, std::optional<bool>> conventions_;
   ClockReader clock_reader_;
 };
-
-/// A number of any type, or text that is one.
-std::optional<double> number_in(const Cell& cell, bool decimal_comma);
 
 /// Whether the text reads only under the alternative convention, or only under the usual one.
 std::optional<bool> only_reading(Quantity quantity, std::string_view text);

@@ -25,6 +25,7 @@ class MissingValues {
   bool contains(const Cell& cell) const {
     return cell.is_text() ? contains(cell.text()) : lists_values_ && is_listed(cell.spelled());
   }
+  bool empty() const { return spellings_.empty(); }
   bool may_contain(char first) const { return first_bytes_[static_cast<unsigned char>(first)]; }
 
  private:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <sparseloom/safetensors.h>
 
 #include <map>
 #include <stdexcept>
@@ -33,7 +34,7 @@ class TensorFile {
   explicit TensorFile(const std::filesystem::path& path, bool is_trusted = false);
 
   const std::filesystem::path& path() const { return path_; }
-  bool has_metadata(const std::string& key) const { return metadata_.contains(key); }
+  bool has_metadata(const std::string& key) const { return header_.metadata.contains(key); }
   const std::string& metadata(const std::string& key) const;
 
   /// Fills each tensor in place from the stored one of its name and dtype. One that is stored with
@@ -43,22 +44,12 @@ class TensorFile {
   NamedTensors mapped() const;
 
  private:
-  struct Entry {
-    std::string dtype;
-    std::vector<int64_t> shape;
-    int64_t begin = 0;
-    int64_t end = 0;
-  };
-
-  void check_entry(const std::string& name, const Entry& entry, at::ScalarType dtype) const;
   void verify(const std::string& header) const;
-  void parse(const std::string& header);
 
   std::filesystem::path path_;
   File file_;
   int64_t data_start_ = 0;
-  Metadata metadata_;
-  std::map<std::string, Entry> entries_;
+  SafetensorsHeader header_;
 };
 
 }  // namespace sparseloom::training

@@ -1,5 +1,4 @@
-// Arrow splits the rows and the fields, unless they are plain. This file keeps track of the line
-// that each came from.
+// Arrow splits the rows and the fields. This file keeps track of the line that each came from.
 #include <arrow/csv/parser.h>
 
 #include <algorithm>
@@ -10,7 +9,6 @@
 #include "training/io/tables/arrow_status.h"
 #include "training/io/tables/csv_layout.h"
 #include "training/io/tables/formats.h"
-#include "training/data/files/plain_rows.h"
 #include "training/io/tables/stray_quotes.h"
 #include "training/io/values/words.h"
 
@@ -30,13 +28,19 @@ void for_each_cell(const BlockParser& parser, int column, const Visit& visit) {
       });
 }
 
-/// Up to `count` whole lines.
-std::string_view first_lines(std::string_view text, int64_t count) {
-  size_t size = 0;
-  for (size_t end = 0; count > 0 && (end = text.find('\n', size)) != text.npos; --count) {
-    size = end + 1;
+/// Whether the rows have anything but visible ASCII, separators and line ends.
+bool may_hold_spaces(std::string_view rows, char separator) {
+  constexpr size_t kSpan = 128;  // A loop of fixed length is vectorised.
+  const auto is_other = [=](signed char c) -> uint8_t {
+    return (c <= ' ') & (c != '\n') & (c != separator);
+  };
+  uint8_t found = 0;
+  for (; found == 0 && rows.size() >= kSpan; rows.remove_prefix(kSpan)) {
+    for (size_t i = 0; i < kSpan; ++i) {
+      found |= is_other(rows[i]);
+    }
   }
-  return text.substr(0, size);
+  return found != 0 || std::ranges::any_of(rows, is_other);
 }
 
 class CsvReader final : public FileReader {
@@ -61,9 +65,6 @@ class CsvReader final : public FileReader {
     while (true) {
       if (layout_.separator == kDoubleColonStandIn[0]) {
         text_.replace(kDoubleColon, kDoubleColonStandIn);
-      }
-      if (std::optional<Block> block = split_if_plain(columns)) {
-        return block;
       }
       if (const std::shared_ptr<BlockParser> parser = parse()) {
         if (Block block = to_block(parser, columns); block.size() > 0) {
@@ -123,23 +124,7 @@ class CsvReader final : public FileReader {
     return has_more;
   }
 
-  /// Consumes the whole lines that are pending, if there are some and all are plain.
-  std::optional<Block> split_if_plain(const std::vector<Wanted>& columns) {
-    // Ids are numbered block by block, so a block ends where Arrow would end it.
-    const std::string_view lines = first_lines(text_.pending(), arrow::csv::kMaxParserNumRows);
-    if (lines.empty() || (options_.quoting && lines.find(options_.quote_char) != lines.npos) ||
-        (options_.escaping && lines.find(options_.escape_char) != lines.npos)) {
-      return std::nullopt;
-    }
-    std::optional<Block> block = split_plain_rows(lines, text_.line(), layout_, columns);
-    if (block) {
-      block->source = {text_.name()};
-      consume(lines.size());
-    }
-    return block;
-  }
-
-  /// Consumes whole rows of any kind; null if none is pending.
+  /// Consumes whole rows; null if none is pending.
   std::shared_ptr<BlockParser> parse() {
     auto parser = std::make_shared<BlockParser>(options_, width(), /*first_row=*/0);
     uint32_t size = 0;
@@ -148,6 +133,7 @@ class CsvReader final : public FileReader {
     if (size == 0) {
       return nullptr;
     }
+    may_need_trimming_ = may_hold_spaces(text_.pending().substr(0, size), layout_.separator);
     const std::vector<int64_t> skipped = blank_odd_lines();
     const int64_t first_line = text_.line();
     consume(size);
@@ -164,9 +150,13 @@ class CsvReader final : public FileReader {
       auto& cells = block.columns.emplace_back().cells;
       if (position != kAbsent) {
         cells.resize(block.size());
-        for_each_cell(*parser, position, [&](size_t row, std::string_view cell, bool) {
-          cells[row] = Cell(trim_field(cell));
-        });
+        for_each_cell(*parser, position,
+                      [cell = cells.data()](size_t row, std::string_view text, bool) {
+                        cell[row] = Cell(text);
+                      });
+        for (size_t row = 0; may_need_trimming_ && row < cells.size(); ++row) {
+          cells[row] = Cell(trim_field(cells[row].text()));
+        }
       }
     }
     drop_rows_without_data(*parser, block);
@@ -200,6 +190,7 @@ class CsvReader final : public FileReader {
     lines_.assign(parser.num_rows(), 1);  // At first, how many lines each row takes.
     const bool has_breaks = text_.line() - line != parser.num_rows() + std::ssize(skipped);
     if (has_breaks) {
+      may_need_trimming_ = true;
       for (int column = 0; column < width(); ++column) {
         for_each_cell(parser, column, [&](size_t row, std::string_view cell, bool) {
           lines_[row] += count_lines(cell);
@@ -309,6 +300,7 @@ class CsvReader final : public FileReader {
   CsvLayout layout_;
   arrow::csv::ParseOptions options_;
   bool trusts_quotes_;
+  bool may_need_trimming_ = false;  // the latest rows; visiting each cell for that is slow
   std::vector<OddRow> odd_rows_;
   std::vector<int64_t> lines_;
   std::map<std::string, Skipped> skipped_;

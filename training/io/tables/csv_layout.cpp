@@ -9,7 +9,7 @@
 #include <tuple>
 
 #include "training/io/tables/text.h"
-#include "training/data/values/quantities.h"
+#include "training/io/values/number.h"
 #include "training/io/values/words.h"
 
 namespace sparseloom::training {
@@ -17,8 +17,6 @@ namespace {
 
 constexpr size_t kSampleRecords = 64;
 constexpr size_t kMostCommentLines = 1000;
-
-bool is_number(const std::string& field) { return could_be(Quantity::kNumber, field); }
 
 struct Record {
   std::vector<std::string> fields;

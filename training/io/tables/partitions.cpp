@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "training/io/tables/paths.h"
 #include "training/io/storage/hash.h"
+#include "training/io/tables/paths.h"
 
 namespace sparseloom::training {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "training/data/values/quantities.h"
+#include "training/io/values/number.h"
 #include "training/io/values/words.h"
 
 namespace sparseloom::training {
@@ -20,9 +20,9 @@ bool fits(std::string_view line, std::span<const std::string_view> like, char se
   bool has_number = false;
   for (size_t start = 0; start <= line.size() && count <= like.size(); ++count) {
     const size_t end = std::min(line.find(separator, start), line.size());
-    if (!by_width && count < like.size() && could_be(Quantity::kNumber, trim(like[count]))) {
+    if (!by_width && count < like.size() && is_number(trim(like[count]))) {
       needs_number = true;
-      has_number |= could_be(Quantity::kNumber, trim(line.substr(start, end - start)));
+      has_number |= is_number(trim(line.substr(start, end - start)));
     }
     start = end + 1;
   }

@@ -4,7 +4,7 @@
 #include <array>
 #include <utility>
 
-#include "training/data/values/quantities.h"
+#include "training/io/values/number.h"
 #include "training/io/values/words.h"
 
 namespace sparseloom::training {

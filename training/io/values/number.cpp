@@ -99,4 +99,18 @@ std::optional<double> parse_number(std::string_view text, bool decimal_comma) {
   return (negative ? -*value : *value) / (percent ? 100 : 1);
 }
 
+std::optional<double> number_in(const Cell& cell, bool decimal_comma) {
+  switch (cell.type()) {
+    case Cell::Type::kText:
+      return parse_number(cell.text(), decimal_comma);
+    case Cell::Type::kInteger:
+    case Cell::Type::kBoolean:
+      return cell.integer();
+    case Cell::Type::kReal:
+      return std::isfinite(cell.real()) ? std::optional(cell.real()) : std::nullopt;
+    default:
+      return std::nullopt;
+  }
+}
+
 }  // namespace sparseloom::training

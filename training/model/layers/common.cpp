@@ -1,7 +1,5 @@
 #include "training/model/layers/common.h"
 
-#include "training/layers/fused_linear.h"
-
 namespace sparseloom::training {
 
 Linear::Linear(LayerBuilder& layer, const std::string& name, int64_t inputs, int64_t outputs,
@@ -9,13 +7,8 @@ Linear::Linear(LayerBuilder& layer, const std::string& name, int64_t inputs, int
     : weight_(layer.random_parameter(name + "matrix", {outputs, inputs}, outputs)),
       bias_(has_bias ? layer.parameter(name + "bias", {outputs}, 0) : nullptr) {}
 
-at::Tensor Linear::apply(const at::Tensor& x, bool rectifies) const {
-  const at::Tensor bias = bias_ ? *bias_ : at::Tensor();
-  if (suits_fused_linear(x, *weight_)) {
-    return fused_linear(x, *weight_, bias, rectifies);
-  }
-  at::Tensor out = at::linear(x, *weight_, bias);
-  return rectifies ? out.relu_() : out;
+at::Tensor Linear::operator()(const at::Tensor& x) const {
+  return at::linear(x, *weight_, bias_ ? *bias_ : at::Tensor());
 }
 
 Activation read_activation(const Node& name, const std::string& fallback) {
@@ -35,18 +28,6 @@ Activation read_activation(const Node& name, const std::string& fallback) {
   }
   const std::string chosen = name.choice_or(fallback, names);
   return {functions.at(chosen), chosen == "relu"};
-}
-
-double read_dropout(const Node& rate) {
-  const double value = rate.number_or(0, 0, 1);
-  if (value == 1) {
-    rate.fail("must be below 1, which would drop everything");
-  }
-  return value;
-}
-
-at::Tensor apply_dropout(const at::Tensor& x, double rate, bool training) {
-  return training && rate > 0 ? at::dropout(x, rate, /*train=*/true) : x;
 }
 
 at::Tensor stack_fields(const Values& inputs) {

@@ -19,21 +19,15 @@ class Linear {
  public:
   Linear(LayerBuilder& layer, const std::string& name, int64_t inputs, int64_t outputs,
          bool has_bias = true);
-  at::Tensor operator()(const at::Tensor& x) const { return apply(x, /*rectifies=*/false); }
+  at::Tensor operator()(const at::Tensor& x) const;
   at::Tensor operator()(const at::Tensor& x, const Activation& then) const {
-    return then.is_relu ? apply(x, /*rectifies=*/true) : then((*this)(x));
+    return then.is_relu ? (*this)(x).relu_() : then((*this)(x));
   }
 
  private:
-  at::Tensor apply(const at::Tensor& x, bool rectifies) const;
-
   Parameter weight_;
   Parameter bias_;
 };
-
-/// A probability below 1; 0 if absent.
-double read_dropout(const Node& rate);
-at::Tensor apply_dropout(const at::Tensor& x, double rate, bool training);
 
 /// The dense inputs, which have one width, as `[rows, fields, width]`. A sequence is many fields.
 at::Tensor stack_fields(const Values& inputs);

@@ -1,6 +1,5 @@
-#include "csrc/embedding/pair_products.h"
-
 #include "training/model/layers/common.h"
+#include "training/model/layers/pair_products.h"
 
 namespace sparseloom::training {
 namespace {

@@ -3,8 +3,8 @@
 #include <optional>
 #include <vector>
 
+#include "training/model/objectives/evaluation.h"
 #include "training/model/ranks.h"
-#include "training/train/report/chart.h"
 
 namespace sparseloom::training {
 

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "training/train/report/progress.h"
+#include "training/io/values/format.h"
 
 namespace sparseloom::training {
 

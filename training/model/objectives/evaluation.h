@@ -3,9 +3,14 @@
 #include <optional>
 
 #include "training/config/node.h"
-#include "training/train/report/chart.h"
 
 namespace sparseloom::training {
+
+struct Point {
+  double x;
+  double y;
+};
+using Curve = std::vector<Point>;
 
 /// How a model did on some rows.
 struct Evaluation {

@@ -1,9 +1,9 @@
 // A loss, with the metrics and the predictions that go with it.
 #pragma once
 
+#include "training/io/tables/table_writer.h"
 #include "training/model/model.h"
 #include "training/model/objectives/evaluation.h"
-#include "training/io/tables/table_writer.h"
 
 namespace sparseloom::training {
 

@@ -4,13 +4,9 @@
 #include <string_view>
 #include <vector>
 
-namespace sparseloom::training {
+#include "training/model/objectives/evaluation.h"
 
-struct Point {
-  double x;
-  double y;
-};
-using Curve = std::vector<Point>;
+namespace sparseloom::training {
 
 struct Chart {
   std::string title;

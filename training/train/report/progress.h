@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string>
 
+#include "training/io/values/format.h"
+
 namespace sparseloom::training {
 
 class Stopwatch {
@@ -43,11 +45,5 @@ class Progress {
   Stopwatch since_start_;
   Stopwatch since_shown_;
 };
-
-/// As in "1,234,567".
-std::string format_count(int64_t count);
-/// As in "0.4 s", "12 min" or "3.5 h".
-std::string format_duration(double seconds);
-std::string format_fixed(double value, int decimals);
 
 }  // namespace sparseloom::training

@@ -1,5 +1,4 @@
 // From ids to rows, and from rows to activations.
-#include "csrc/embedding/cpu/distinct.h"
 #include "csrc/embedding/lookup/cpu/pieces.h"
 #include "csrc/embedding/lookup/cpu/rows.h"
 #include "csrc/embedding/lookup/lookup_kernel.h"
@@ -75,18 +74,12 @@ template <typename T, typename Width>
 C10_NOINLINE void gather(const LookupJob& job, Width dim, int64_t first, int64_t last) {
   const RowReader<T, Width> reader(job, dim);
   auto* outputs = static_cast<Math<T>*>(job.out);
-  const auto copy_row = [=](int64_t entry) __attribute__((always_inline)) {
+  for (int64_t entry = first; entry < last; ++entry) {
     Math<T>* out = outputs + entry * dim;
     prefetch_row<Into::L2>(out + reader.far() * dim, dim);
     if (!reader.read(entry, [=](const T* row) { widen_row(row, dim, out); })) {
       std::fill_n(out, int64_t{dim}, 0);
     }
-  };
-  if (job.is_ranked()) {
-    return find_distinct(job.bags, *job.distinct, copy_row);
-  }
-  for (int64_t entry = first; entry < last; ++entry) {
-    copy_row(entry);
   }
 }
 

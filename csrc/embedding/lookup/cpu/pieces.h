@@ -1,17 +1,16 @@
 // The bags of all features form one range of work, which threads split by entries times columns.
 #pragma once
 
-#include "csrc/core/parallel.h"
-
 #include <algorithm>
 #include <ranges>
 #include <span>
 
+#include "csrc/core/parallel.h"
+
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {
 
-/// Calls `body(job, first_bag, last_bag)` for pieces that cover all bags of all jobs. A ranked
-/// job, which is never empty, stays whole.
+/// Calls `body(job, first_bag, last_bag)` for pieces that cover all bags of all jobs.
 template <typename Job, typename Body>
 void for_each_piece(std::span<const Job> jobs, const Body& body) {
   const auto work_before = [](const Job& job, int64_t bag) {
@@ -29,11 +28,7 @@ void for_each_piece(std::span<const Job> jobs, const Body& body) {
         return static_cast<int64_t>(std::ranges::partition_point(bags, is_before) - bags.begin());
       };
       const int64_t work = work_before(job, job.bags.count);
-      if (job.is_ranked()) {
-        if (begin <= 0 && end > 0) {
-          body(job, 0, job.bags.count);
-        }
-      } else if (begin < work && end > 0) {
+      if (begin < work && end > 0) {
         body(job, first_bag_from(begin), first_bag_from(end));
       }
       begin -= work;

@@ -1,10 +1,10 @@
 // What the embedding kernels share in handling rows.
 #pragma once
 
-#include "csrc/core/cpu/vec.h"
-
 #include <cstring>
 #include <utility>
+
+#include "csrc/core/cpu/vec.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {
@@ -124,6 +124,16 @@ C10_ALWAYS_INLINE void add_row(const M* row, M weight, int64_t dim, M* sum) {
   for_rest_of_row<M>(column, dim, [=](int64_t first, auto count) __attribute__((always_inline)) {
     store_few(sum + first, load_few<count>(sum + first) + weight * load_few<count>(row + first));
   });
+}
+
+/// Whether all are within `limit`, which NaN is not.
+template <typename M>
+bool are_within(const M* values, int64_t count, M limit) {
+  at::vec::int_same_size_t<M> outside = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    outside |= !(std::abs(values[i]) <= limit);
+  }
+  return outside == 0;
 }
 
 template <typename M>

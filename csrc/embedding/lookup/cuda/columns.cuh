@@ -1,11 +1,11 @@
 // How a group of lanes holds a row of a table.
 #pragma once
 
-#include "csrc/core/cuda/dtype.cuh"
-#include "csrc/core/cuda/launch.cuh"
-
 #include <array>
 #include <bit>
+
+#include "csrc/core/cuda/dtype.cuh"
+#include "csrc/core/cuda/launch.cuh"
 
 namespace sparseloom::cuda {
 

@@ -1,9 +1,9 @@
 // How one launch serves many tables or features.
 #pragma once
 
-#include "csrc/core/cuda/launch.cuh"
-
 #include <vector>
+
+#include "csrc/core/cuda/launch.cuh"
 
 namespace sparseloom::cuda {
 namespace detail {

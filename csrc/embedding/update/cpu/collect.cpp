@@ -1,24 +1,13 @@
 // Takes the activations' gradients from backward, and checks that their sums cannot overflow.
-#include "csrc/core/cpu/in_fours.h"
+#include <atomic>
+
 #include "csrc/embedding/lookup/cpu/pieces.h"
 #include "csrc/embedding/lookup/cpu/rows.h"
-#include "csrc/embedding/lookup/lookup_kernel.h"
-
-#include <atomic>
+#include "csrc/embedding/update/collect_kernel.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {
 namespace {
-
-/// Whether all are within `limit`, which NaN is not.
-template <typename M>
-bool are_within(const M* values, int64_t count, M limit) {
-  at::vec::int_same_size_t<M> outside = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    outside |= !(std::abs(values[i]) <= limit);
-  }
-  return outside == 0;
-}
 
 /// Copies rows that lie `stride` apart, and returns whether all their elements are within `limit`.
 template <typename M>
@@ -81,33 +70,6 @@ bool collect(const CollectJob job, int64_t first, int64_t last) {
   return overflow;
 }
 
-template <typename M, typename Width>
-C10_NOINLINE void sum_by_rank(const CollectJob job, Width dim) {
-  const int64_t ahead = rows_ahead<M>(dim).far;
-  const auto* upstream = static_cast<const M*>(job.upstream);
-  auto* sums = static_cast<M*>(job.out);
-  std::fill_n(sums, job.distinct_rows * dim, 0);
-  for_each_value(job.ranks, 0, job.bags.entries, [&](int64_t entry, int32_t rank) {
-    prefetch_row<Into::L2>(upstream + (entry + ahead) * job.stride, dim);
-    prefetch_ahead(job.ranks + entry);
-    if (rank != kNoRow) {
-      add_row<M>(upstream + entry * job.stride, 1, dim, sums + rank * dim);
-    }
-  });
-}
-
-/// Returns whether a sum overflowed.
-template <typename M>
-bool collect_sums(const CollectJob& job) {
-  with_width<M>(job.dim, [&](auto dim) { sum_by_rank<M>(job, dim); });
-  const std::span sums(static_cast<M*>(job.out), job.distinct_rows * job.dim);
-  const bool overflow = !are_within(sums.data(), std::ssize(sums), job.limit<M>());
-  if (overflow) {
-    std::ranges::fill(sums, 0);
-  }
-  return overflow;
-}
-
 }  // namespace
 }  // namespace CPU_CAPABILITY
 
@@ -115,7 +77,7 @@ template <>
 void run_cpu<kIsa>(const CollectArgs& args) {
   for_each_piece(args.jobs, [&](const CollectJob& job, int64_t first, int64_t last) {
     dispatch_math(job.dtype, [&]<typename M>() {
-      if (job.is_ranked() ? collect_sums<M>(job) : collect<M>(job, first, last)) {
+      if (collect<M>(job, first, last)) {
         std::atomic_ref(*args.overflow) = true;
       }
     });

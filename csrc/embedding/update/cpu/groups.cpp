@@ -6,15 +6,15 @@
 //
 // Whether a key is new is a coin toss, so the loops decide that with arithmetic and not with
 // branches. See in_fours.h for why they are many and short.
-#include "csrc/core/cpu/in_fours.h"
-#include "csrc/core/cpu/vec.h"
-#include "csrc/embedding/update/update_kernel.h"
-
 #include <algorithm>
 #include <bit>
 #include <numeric>
 #include <utility>
 #include <vector>
+
+#include "csrc/core/cpu/in_fours.h"
+#include "csrc/core/cpu/vec.h"
+#include "csrc/embedding/update/update_kernel.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {
@@ -106,21 +106,7 @@ C10_NOINLINE int64_t list_entries(Groups& groups, int32_t size) {
   const int32_t* group_of = groups.group_of.get();
   int32_t* repeats = groups.repeats.get();
   int32_t* singles = groups.singles.get();
-  int32_t first = 0;
-#ifdef CPU_CAPABILITY_AVX512
-  __m512i entries = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-  const auto append = [&](int32_t*& list, uint32_t chosen) {
-    _mm512_storeu_si512(list, _mm512_maskz_compress_epi32(chosen, entries));
-    list += std::popcount(chosen);
-  };
-  for (; size - first >= 16; first += 16) {
-    const __m512i group = _mm512_loadu_si512(group_of + first);
-    append(repeats, _mm512_cmpge_epi32_mask(group, _mm512_setzero_si512()));
-    append(singles, _mm512_cmpeq_epi32_mask(group, _mm512_set1_epi32(kAlone)));
-    entries = _mm512_add_epi32(entries, _mm512_set1_epi32(16));
-  }
-#endif
-  for_each_value(group_of, first, size, [&](int32_t entry, int32_t group) {
+  for_each_value(group_of, 0, size, [&](int32_t entry, int32_t group) {
     *repeats = *singles = entry;
     repeats += group >= 0;
     asm("" : "+r"(group));  // Else the compiler sees that the two tests are related, and branches.

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "csrc/embedding/lookup/cpu/rows.h"
-#include "csrc/embedding/update/update_kernel.h"
 #include "csrc/embedding/optimizers/update_math.h"
+#include "csrc/embedding/update/update_kernel.h"
 
 namespace sparseloom {
 

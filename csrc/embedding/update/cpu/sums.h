@@ -90,6 +90,11 @@ template <typename M>
 C10_NOINLINE void find_single_terms(const TableGradient& gradient, const Groups& groups,
                                     int64_t first, int64_t count, M* buffer, const M** sums) {
   const int64_t dim = gradient.dim;
+  if (!groups.singles) {
+    const M* sum = static_cast<const M*>(gradient.sources[0].values) + first * dim;
+    std::generate_n(sums, count, [&] { return std::exchange(sum, sum + dim); });
+    return;
+  }
   const int32_t* entries = groups.singles.get() + (first - groups.repeated);
   Terms<M> terms{.bag_of = groups.bag_of.get()};
   for (int64_t i = 0; const GradientSource& source : gradient.sources) {

@@ -1,14 +1,14 @@
 // The gradients of rows with several entries are summed first; the others are read where they lie.
 // The optimizer then goes over the rows in short runs. Threads take whole tables if there are
 // enough, else rows.
+#include <numeric>
+#include <vector>
+
 #include "csrc/core/parallel.h"
+#include "csrc/embedding/optimizers/update_math.h"
 #include "csrc/embedding/update/cpu/run_update.h"
 #include "csrc/embedding/update/cpu/sums.h"
 #include "csrc/embedding/update/update_kernel.h"
-#include "csrc/embedding/optimizers/update_math.h"
-
-#include <numeric>
-#include <vector>
 
 namespace sparseloom {
 
@@ -68,24 +68,6 @@ void update_run(const UpdateJob& job, Run<M> run, c10::function_ref<void(Run<M>)
     }
   }
   update(run);
-}
-
-/// The rows of a merged gradient, from `first` up to `last`.
-template <typename M>
-void update_merged(const UpdateJob& job, int64_t first, int64_t last,
-                   c10::function_ref<void(Run<M>)> update) {
-  const int64_t dim = job.gradient.dim;
-  const GradientSource& source = job.gradient.sources.front();
-  const int64_t run_rows = ceil_div(kRunElements, dim);
-  const auto sums = std::make_unique_for_overwrite<const M*[]>(run_rows);
-  const M* sum = static_cast<const M*>(source.values) + first * dim;
-  for (; first < last; first += run_rows) {
-    const int64_t count = std::min(run_rows, last - first);
-    std::generate_n(sums.get(), count, [&] { return std::exchange(sum, sum + dim); });
-    const int64_t* rows = source.bags.rows + first;
-    auto* weights = static_cast<M*>(job.table.weights);
-    update_run<M>(job, {count, rows, last - first, weights, rows, sums.get()}, update);
-  }
 }
 
 /// The groups from `first` up to `last` are all repeated or all single, here and in `write_sums`.
@@ -185,8 +167,7 @@ void update_table(const UpdateJob& job, const Groups& groups) {
       const auto with = [&]<typename Optimizer>(const Optimizer& chosen) {
         const auto update = [&]<typename Width>(Width dim) {
           const RunUpdate<Optimizer, M, Width> on_run(chosen, job.table, dim);
-          job.gradient.is_merged ? update_merged<M>(job, first, last, on_run)
-                                 : update_groups<M>(job, groups, first, last, on_run);
+          update_groups<M>(job, groups, first, last, on_run);
         };
         clips_or_decays(chosen.common) ? update(job.gradient.dim)
                                        : with_width<M>(job.gradient.dim, update);
@@ -200,8 +181,10 @@ const Groups& groups_of(const TableGradient& gradient, Dtype dtype, Groups& stor
   if (gradient.groups != nullptr) {
     return *gradient.groups;
   }
-  if (gradient.is_merged) {
-    storage.count = gradient.entries();  // All are single, and need no lists.
+  if (!storage.rows && gradient.is_merged()) {
+    storage.count = gradient.entries();
+    storage.rows = make_scratch<int64_t>(storage.count);
+    std::copy_n(gradient.sources[0].bags.rows, storage.count, storage.rows.get());
   } else if (!storage.rows) {
     const int64_t element_bytes = dtype == Dtype::Float64 ? sizeof(double) : sizeof(float);
     run_cpu<kIsa>(

@@ -5,9 +5,9 @@
 // of 32 such stretches. The order of all additions is fixed.
 #pragma once
 
-#include "csrc/embedding/update/update_kernel.h"
 #include "csrc/embedding/lookup/cuda/columns.cuh"
 #include "csrc/embedding/lookup/cuda/jobs.cuh"
+#include "csrc/embedding/update/update_kernel.h"
 
 namespace sparseloom::cuda {
 

@@ -1,12 +1,12 @@
 // A group of lanes takes each sorted entry. The one at the start of a run sums it and updates its
 // row. Tables with the same kind of optimizer and math type share one sort and one launch.
-#include "csrc/embedding/optimizers/update_math.h"
+#include <map>
+
 #include "csrc/core/cuda/dtype.cuh"
 #include "csrc/core/cuda/fault.cuh"
 #include "csrc/core/cuda/reduce.cuh"
+#include "csrc/embedding/optimizers/update_math.h"
 #include "csrc/embedding/update/cuda/sorted_uses.cuh"
-
-#include <map>
 
 namespace sparseloom {
 namespace cuda {

@@ -2,7 +2,9 @@
 // therefore do not depend on threads or devices, and a run resumes from its key alone.
 #pragma once
 
-#include "csrc/core/kernel.h"
+#include <sparseloom/detail/macros.h>
+
+#include <cstdint>
 
 namespace sparseloom {
 

@@ -2,7 +2,8 @@
 
 #include <sparseloom/optimizers/common.h>
 
-namespace sparseloom::optim {
+namespace SPARSELOOM_API sparseloom {
+namespace optim {
 
 struct Adagrad {
   static constexpr const char* kName = "adagrad";
@@ -31,4 +32,5 @@ struct Adagrad {
   };
 };
 
-}  // namespace sparseloom::optim
+}  // namespace optim
+}  // namespace SPARSELOOM_API sparseloom

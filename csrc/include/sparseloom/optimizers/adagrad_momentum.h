@@ -2,7 +2,8 @@
 
 #include <sparseloom/optimizers/common.h>
 
-namespace sparseloom::optim {
+namespace SPARSELOOM_API sparseloom {
+namespace optim {
 
 struct AdagradMomentum {
   static constexpr const char* kName = "adagrad_momentum";
@@ -51,4 +52,5 @@ struct AdagradMomentum {
   };
 };
 
-}  // namespace sparseloom::optim
+}  // namespace optim
+}  // namespace SPARSELOOM_API sparseloom

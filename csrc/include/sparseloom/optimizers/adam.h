@@ -2,7 +2,8 @@
 
 #include <sparseloom/optimizers/common.h>
 
-namespace sparseloom::optim {
+namespace SPARSELOOM_API sparseloom {
+namespace optim {
 
 /// Without `sum_inside_sqrt` this is torch.optim.SparseAdam, and without `bias_correction` it is
 /// TensorFlow's TPU Adam.
@@ -58,4 +59,5 @@ struct Adam {
   };
 };
 
-}  // namespace sparseloom::optim
+}  // namespace optim
+}  // namespace SPARSELOOM_API sparseloom

@@ -9,13 +9,15 @@
 // and, where the defaults in this file do not fit, kRowwise and step_size().
 #pragma once
 
-#include "csrc/core/kernel.h"
+#include <sparseloom/detail/macros.h>
 
 #include <array>
 #include <cmath>
+#include <cstdint>
 #include <limits>
 
-namespace sparseloom::optim {
+namespace SPARSELOOM_API sparseloom {
+namespace optim {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
@@ -95,4 +97,5 @@ struct Power {
   }
 };
 
-}  // namespace sparseloom::optim
+}  // namespace optim
+}  // namespace SPARSELOOM_API sparseloom

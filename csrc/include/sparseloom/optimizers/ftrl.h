@@ -2,7 +2,8 @@
 
 #include <sparseloom/optimizers/common.h>
 
-namespace sparseloom::optim {
+namespace SPARSELOOM_API sparseloom {
+namespace optim {
 
 /// Follow the regularised leader.
 struct FTRL {
@@ -64,4 +65,5 @@ struct FTRL {
   };
 };
 
-}  // namespace sparseloom::optim
+}  // namespace optim
+}  // namespace SPARSELOOM_API sparseloom

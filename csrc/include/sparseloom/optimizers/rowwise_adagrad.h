@@ -2,7 +2,8 @@
 
 #include <sparseloom/optimizers/common.h>
 
-namespace sparseloom::optim {
+namespace SPARSELOOM_API sparseloom {
+namespace optim {
 
 /// Adagrad with one accumulator for each row.
 struct RowwiseAdagrad {
@@ -37,4 +38,5 @@ struct RowwiseAdagrad {
   };
 };
 
-}  // namespace sparseloom::optim
+}  // namespace optim
+}  // namespace SPARSELOOM_API sparseloom

@@ -1,4 +1,4 @@
-"""Features without offsets, whose distinct rows a CPU finds during the lookup.
+"""Features without offsets, whose gradients a CPU sums by row during backward.
 
 All numbers are small integers, so every order of summation gives the same bits.
 """
@@ -138,7 +138,7 @@ def test_a_dynamic_table_admits_and_evicts_as_it_does_for_bags(admit_after, capa
         table = sl.TableConfig(4, 5, name="t", dynamic=True, **options)
         emb = module_of(table, sl.optim.Adagrad(1), device)
         for step in range(30):
-            # Some batches have only known ids, and some are too short to be ranked.
+            # Some batches have only known ids, and some are too short to be summed early.
             count = [40, 1, 12][step % 3]
             ids = random_ids(5 if step % 4 == 3 else 2000, count, device) * 2**40
             found = emb({"x": form(ids)})["x"]

@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 
@@ -305,3 +307,15 @@ def test_a_rate_of_zero_moves_nothing(optimizer, device):
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         sl.optim.Adam(**arguments)
+
+
+@pytest.mark.parametrize("kind", sl.optim.Optimizer.__subclasses__())
+def test_a_signature_shows_the_arguments_and_defaults_of_the_library(kind):
+    library, _ = torch.ops.sparseloom._describe_optimizer(kind.name, {})
+    own = dict(inspect.signature(kind).parameters)
+    del own["common"]
+    assert {*own, *sl.optim.CommonArguments.__annotations__} == set(library)
+    for name, parameter in own.items():
+        assert parameter.default == library[name]
+        other = not library[name] if isinstance(library[name], bool) else library[name] / 2 or 0.5
+        assert getattr(kind(**{name: other}), name) == other

@@ -1,11 +1,8 @@
-import contextlib
 import json
 import os
 import pty
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -243,29 +240,14 @@ def test_training_leaves_the_callers_threads_as_they_were(project, threads, flag
     assert torch.get_num_threads() == 3
 
 
-def thread_names(process):
-    names = set()
-    with contextlib.suppress(OSError):  # Threads come and go.
-        names.update(file.read_text() for file in Path(f"/proc/{process.pid}/task").glob("*/comm"))
-    return names
-
-
-def test_runs_that_share_their_cores_stop_spinning_and_give_the_same_result(project):
-    project.config["train"].update(threads=2, epochs=60, patience=60)
-    cores = sorted(os.sched_getaffinity(0))[:2]
-    options = {"preexec_fn": lambda: os.sched_setaffinity(0, cores)}
-    runs = [f"run{i}" for i in range(3)]
-    processes = [project.spawn("train", "config.json", "--out", run, **options) for run in runs]
-    seen = set()
-    while any(process.poll() is None for process in processes):
-        seen.update(*map(thread_names, processes))
-        time.sleep(0.02)
-    for process in processes:
-        _, stderr = process.communicate()
-        assert process.returncode == 0, stderr
-    assert "spin-governor\n" in seen
-    project.spawn("train", "config.json", "--out", "alone").communicate()
-    assert [project.outcome(run) for run in runs] == [project.outcome("alone")] * len(runs)
+@pytest.mark.parametrize(
+    ("given", "spins"),
+    [({}, 2000), ({"GOMP_SPINCOUNT": "7"}, 7), ({"OMP_WAIT_POLICY": "passive"}, 0)],
+)
+def test_threads_spin_briefly_unless_the_user_has_chosen(project, given, spins):
+    plain = {key: value for key, value in os.environ.items() if "OMP_" not in key}
+    process = project.spawn("--help", env=plain | given | {"OMP_DISPLAY_ENV": "verbose"})
+    assert f"GOMP_SPINCOUNT = '{spins}'" in process.communicate()[1]
 
 
 def test_outputs_spare_the_training_data_and_what_else_goes_to_standard_output(project):

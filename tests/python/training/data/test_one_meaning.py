@@ -96,7 +96,7 @@ COLUMNS = {
     "y": (lambda r: r.randrange(2), [*WHOLE, typed(pa.bool_(), bool)]),
 }
 FEATURES = {
-    **{name: ID for name in ["user", "long", "word", "key", "flag"]},
+    **dict.fromkeys(["user", "long", "word", "key", "flag"], ID),
     "hashed": {"column": "item", "table": "h"},
     "pair": {"type": "cross", "columns": ["user", "item"], **ID},
     "past": {"type": "history", "column": "item", "user": "user", **ID},

@@ -1,7 +1,9 @@
 """With default settings, a model is sound on rows unlike those of training."""
 
 import json
-import os
+import re
+import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -105,7 +107,10 @@ def test_thousands_of_columns_train_and_predict(work, kind):
 @pytest.mark.parametrize("command", ["check", "train"])
 def test_a_model_that_cannot_fit_is_refused_before_it_is_allocated(project, settings, command):
     process = project.spawn(command, "config.json", *(f"--set={each}" for each in settings))
-    _, status, usage = os.wait4(process.pid, 0)
-    assert os.waitstatus_to_exitcode(status) == 2
+    peaks = []  # Not ru_maxrss, which a child inherits from its parent.
+    while process.poll() is None:
+        peaks += re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+        time.sleep(0.005)
+    assert process.returncode == 2
     assert "but this machine has" in process.communicate()[1]
-    assert usage.ru_maxrss < 2**21
+    assert int(peaks[-1]) < 2**21

@@ -1,6 +1,5 @@
 """Training on several real ranks, against one process on the same batches."""
 
-import contextlib
 import json
 import os
 import re
@@ -51,26 +50,23 @@ def growth_on_rank(group, folder, arguments):
     return peak() - before
 
 
-def bindings_on_rank(group, folder, arguments, cores):
-    """The cores and policies of a bystander thread during the command, and then after it."""
+def settings_on_rank(group, folder, arguments):
+    """Each state of the process that a bystander thread sees, from before the command to after."""
 
-    def binding():
-        return tuple(sorted(os.sched_getaffinity(0))), os.sched_getscheduler(0)
+    def settings():
+        status = Path("/proc/self/status").read_text()
+        signals = [int(mask, 16) % 2**31 for mask in re.findall(r"Sig(?:Ign|Cgt):\s*(\w+)", status)]
+        return *signals, frozenset(os.sched_getaffinity(0)), os.sched_getscheduler(0)
 
-    all_cores, seen = os.sched_getaffinity(0), set()
-    os.sched_setaffinity(0, cores)
+    seen = {settings()}
     launched = {"LOCAL_RANK": str(group.rank()), "LOCAL_WORLD_SIZE": str(group.size())}
     with mock.patch.dict(os.environ, launched), ThreadPoolExecutor() as threads:
         command = threads.submit(run_on_rank, group, folder, arguments)
         while not command.done():
-            seen.add(binding())
+            seen.add(settings())
             time.sleep(0.001)
-    after = binding()
-    for thread in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(ProcessLookupError):
-            os.sched_setaffinity(int(thread.name), all_cores)
     assert command.result() == 0
-    return seen, after
+    return seen | {settings()}
 
 
 @pytest.fixture(scope="module")
@@ -151,23 +147,11 @@ def test_only_the_leader_needs_the_data_files(placed, pool):
     assert pool.run(run_in_own_folder, 2, folder=placed.folder, arguments=arguments) == [0, 0]
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_ranks_that_fill_the_cores_are_bound_while_they_train(placed, pool, device, ranks):
-    cores = tuple(sorted(os.sched_getaffinity(0))[:2])
-    if len(cores) < 2 or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        pytest.skip("needs two cores and the default scheduling policy")
+def test_training_leaves_the_signals_and_cores_of_its_host_alone(placed, pool):
     placed.save_config()
     arguments = ["train", "config.json", "--out", "run", "--set=train.threads=1"]
-    found = pool.run(
-        bindings_on_rank, ranks, folder=placed.folder, arguments=arguments, cores=cores
-    )
-    free = cores, os.SCHED_OTHER
-    assert [after for _, after in found] == [free] * ranks
-    bound = sorted(own for seen, _ in found for own, policy in seen if policy == os.SCHED_BATCH)
-    if ranks == len(cores) and device.type == "cpu":
-        assert [own for own in bound if own != cores] == [(core,) for core in cores]
-    else:
-        assert [seen for seen, _ in found] == [{free}] * ranks
+    found = pool.run(settings_on_rank, 2, folder=placed.folder, arguments=arguments)
+    assert [len(seen) for seen in found] == [1, 1]
 
 
 def test_layers_on_empty_shares_and_in_several_buckets(placed, compare):

@@ -1,4 +1,4 @@
-"""Errors that a GPU finds after the call that caused them has returned."""
+"""What the library holds for the whole process: errors from GPUs, and spare memory."""
 
 from sparseloom._library import ops
 
@@ -10,3 +10,8 @@ def check() -> None:
     nothing.
     """
     ops.check()
+
+
+def empty_cache() -> None:
+    """Returns to the system the CPU memory that sparseloom keeps for its next results."""
+    ops._empty_cache()
