@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <memory>
 #include <mutex>
 #include <unordered_map>
 
@@ -70,6 +71,13 @@ class ResultAllocator final : public c10::Allocator {
 
   void free_idle_blocks() {
     const std::lock_guard lock(mutex_);
+    // `free` alone keeps the pages of a block that came from the middle of malloc's heap.
+    for (const Block& block : idle_) {
+      void* start = block.data;
+      size_t size = block.size;
+      std::align(kPage, kPage, start, size);
+      madvise(start, size / kPage * kPage, MADV_DONTNEED);
+    }
     trim(0);
   }
 

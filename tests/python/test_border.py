@@ -1,12 +1,12 @@
 """What the library shows to its host process, and what it leaves alone."""
 
+import os
 import re
 import subprocess
-from pathlib import Path
+import sys
 
-import torch
+import pytest
 
-import sparseloom as sl
 from sparseloom._library import LIBRARY_DIR
 from support import ROOT
 
@@ -31,16 +31,22 @@ def test_the_library_calls_nothing_that_changes_the_whole_process():
     assert list(filter(changing.fullmatch, called)) == []
 
 
+EMPTY_CACHE = """
+import re, torch, sparseloom as sl
+
 def resident_mib():
-    return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    return int(re.search(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+
+matrix, dense = sl.CSR.eye(4096), torch.ones(4096, 4096)
+freed, live = matrix @ dense, matrix @ dense
+del freed
+before = resident_mib()
+sl.empty_cache()
+assert before - resident_mib() > 60
+assert torch.equal(live, dense)
+"""
 
 
-def test_empty_cache_returns_freed_results_and_spares_live_ones():
-    matrix, dense = sl.CSR.eye(4096, device="cpu"), torch.ones(4096, 4096, device="cpu")
-    sl.empty_cache()
-    live, freed = matrix @ dense, matrix @ dense
-    del freed
-    before = resident_mib()
-    sl.empty_cache()
-    assert before - resident_mib() > 60
-    assert torch.equal(live, dense)
+@pytest.mark.parametrize("malloc", [{}, {"MALLOC_MMAP_MAX_": "0"}], ids=["mapped", "on the heap"])
+def test_empty_cache_returns_freed_results_and_spares_live_ones(malloc):
+    subprocess.run([sys.executable, "-c", EMPTY_CACHE], env=os.environ | malloc, check=True)
