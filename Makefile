@@ -15,7 +15,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 CONFIGURE = $(BIN)/cmake -S . -G Ninja -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_ARGS)
 CPP_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
 
-.PHONY: build demo test test-sanitize test-readers test-races test-full gpu-check lint format bench clean
+.PHONY: build demo test test-cuda-stand-in test-sanitize test-readers test-races test-full gpu-check gpu-bench lint format bench clean
 
 build: $(VENV)/.requirements
 	$(CONFIGURE) -B build
@@ -25,10 +25,14 @@ build: $(VENV)/.requirements
 demo: build
 	$(BIN)/python examples/demo/run.py
 
-test: CMAKE_ARGS += -DSPARSELOOM_TESTS=ON
+test test-cuda-stand-in: CMAKE_ARGS += -DSPARSELOOM_TESTS=ON
 test: $(VENV)/.requirements-dev build
 	$(BIN)/ctest --test-dir build --output-on-failure
 	$(BIN)/python -m pytest
+
+test-cuda-stand-in: $(VENV)/.requirements-dev build
+	test -d build/stand-in || { echo "The stand-in needs a build with CUDA, on x86-64." >&2; exit 2; }
+	PYTHONPATH=$(CURDIR)/build/stand-in $(BIN)/python -m pytest -m 'gpu and not slow'
 
 CONFIGURE_SANITIZED = $(CONFIGURE) -B build/$@ -DSPARSELOOM_SANITIZE=$(SANITIZERS) \
   -DSPARSELOOM_TESTS=ON -DSPARSELOOM_WERROR=OFF -DSPARSELOOM_CUDA=OFF \
@@ -46,14 +50,17 @@ test-readers: $(VENV)/.requirements
 	$(BIN)/cmake --build build/$@ --target sparseloom_data_tests
 	$(BIN)/ctest --test-dir build/$@ --output-on-failure --tests-regex sparseloom_data_tests
 
-test-full: test test-sanitize test-readers test-races
+test-full: test test-cuda-stand-in test-sanitize test-readers test-races
 	$(BIN)/python -m pytest -m slow
 	tools/test_installs.sh
 	tools/test_oldest_torch.sh
 
 # Uses the torch that $(PYTHON) already has. See docs/cuda.md for the STAGES.
 gpu-check:
-	PYTHON=$(PYTHON) tools/gpu_check.sh $(STAGES)
+	$(PYTHON) tools/gpu_check.py $(STAGES) $(if $(RESULTS),--results $(RESULTS))
+
+gpu-bench: STAGES = build bench
+gpu-bench: gpu-check
 
 lint: $(VENV)/.requirements-dev
 	$(BIN)/python tools/check_layout.py

@@ -1,4 +1,4 @@
-"""The GPU targets: bandwidth against a device copy, and speed against our peers."""
+"""On a GPU: the core ops against a copy and torch.sparse, attention, and embedding steps."""
 
 import argparse
 import functools
@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 import sparseloom as sl
+from bench_embedding import Ours
 from embedding_workloads import WORKLOADS, Workload, on_each
 from harness import (
     COMPARISON_COLUMNS,
@@ -28,9 +29,10 @@ from sparse_contenders import (
 from workloads import window
 
 ENTRIES = 50_000_000
-BANDWIDTH_TARGET = 0.7
-SPEEDUP_TARGET = 5
 CALLS = 10  # queued together, so that the host's share overlaps with the device's
+# 10 tables of width 128 and a million ids, with the times that FBGEMM's authors give for an H100.
+FBGEMM_WORKLOAD = Workload(tables=10, rows=1_000_000, dim=128, batch=4096, ids_per_example=25)
+FBGEMM_SECONDS = {"lookup": 0.35e-3, "backward, SGD": 0.96e-3, "backward, Adam": 1.35e-3}
 
 
 def random_matrix(lengths: torch.Tensor, columns: int) -> sl.CSR:
@@ -55,24 +57,40 @@ def attention(entries: int, device: torch.device) -> sl.CSR:
 
 def report_bandwidth(name: str, a: sl.CSR, b: sl.CSR) -> None:
     """Only values count as bytes moved, not indices or plans."""
-    total = a + b
-    probe = torch.randn(a.shape[1], 1, device=a.values.device)
-    torch.testing.assert_close(total @ probe, a @ probe + b @ probe, rtol=1e-3, atol=1e-2)
-    torch.testing.assert_close((a * 3.0).values, a.values * 3)
-
-    works: dict[str, tuple[Callable[[], object], int]] = {
-        "copy": (a.values.clone, 2 * a.nnz),
-        "softmax": (lambda: sl.softmax(a), 2 * a.nnz),
-        "mul": (lambda: a * 3.0, 2 * a.nnz),
-        "replayed union": (lambda: a + b, a.nnz + b.nnz + total.nnz),
+    coo, csr, other = a.to_torch(torch.sparse_coo), a.to_torch(), b.to_torch()
+    mapped, merged = 2 * a.nnz, a.nnz + b.nnz + (a + b).nnz
+    # The number of values moved, then ours and torch's, which has no maximum.
+    works: dict[str, tuple[int, Callable[[], sl.CSR], Callable[[], torch.Tensor] | None]] = {
+        "softmax": (mapped, lambda: sl.softmax(a), lambda: torch.sparse.softmax(coo, 1)),
+        "log_softmax": (
+            mapped,
+            lambda: sl.log_softmax(a),
+            lambda: torch.sparse.log_softmax(coo, 1),
+        ),
+        "mul": (mapped, lambda: a * 3.0, lambda: csr * 3.0),
+        "add": (merged, lambda: a + b, lambda: csr + other),
+        "maximum": (merged, lambda: sl.maximum(a, b), None),
     }
-    times = best_times({work: call for work, (call, _) in works.items()}, calls=CALLS)
-    rates = {work: 4 * elements / times[work] for work, (_, elements) in works.items()}
-    for work, rate in rates.items():
-        share = rate / rates["copy"]
-        verdict = f"{BANDWIDTH_TARGET:.0%}" + ("" if share >= BANDWIDTH_TARGET else ", missed")
-        cells = (milliseconds(times[work]), f"{rate / 1e9:.0f}", f"{share:.0%}")
-        print_row(f"{work}, {name}", *cells, "" if work == "copy" else verdict)
+    spread = (a - b).values.abs()
+    torch.testing.assert_close(sl.maximum(a, b).values, ((a + b).values + spread) / 2)
+    for work, (values, ours, theirs) in works.items():
+        times = best_times({"ours": ours, "copy": a.values.clone}, calls=CALLS)
+        share = values / times["ours"] / (mapped / times["copy"])
+        peer = ["", ""]
+        if theirs is not None:
+            torch.testing.assert_close(ours().values, theirs().values(), rtol=1e-3, atol=1e-4)
+            seconds = best_times({"theirs": theirs}, rounds=2)["theirs"]
+            peer = [milliseconds(seconds), f"{seconds / times['ours']:.1f}x"]
+        rate = f"{4 * values / times['ours'] / 1e9:.0f}"
+        print_row(f"{work}, {name}", milliseconds(times["ours"]), rate, f"{share:.0%}", *peer)
+
+
+def report_core_ops(device: torch.device, scale: float) -> None:
+    columns = "work", "ours", "GB/s", "of a copy", "torch.sparse", "ratio"
+    print_header("Core ops on a GPU, forward, on known patterns", columns)
+    entries = int(ENTRIES * scale)
+    for workload in (graph, attention):
+        report_bandwidth(workload.__name__, workload(entries, device), workload(entries, device))
 
 
 def report_sparse_ops(device: torch.device, scale: float) -> None:
@@ -81,11 +99,15 @@ def report_sparse_ops(device: torch.device, scale: float) -> None:
     for workload in (graph, attention):
         name = workload.__name__
         A = workload(int(ENTRIES * scale), device)
-        report(f"softmax, {name}", softmax_steps(A), SPEEDUP_TARGET, atol=1e-5)
+        report(f"softmax, {name}", softmax_steps(A), None, atol=1e-5)
         A = workload(int(ENTRIES * scale) // 5, device)
         report(f"softmax, 8 heads, {name}", softmax_steps(A, (8,)), None, atol=1e-5)
         report(f"matmul, 64 columns, {name}", matmul_steps(A), None)
 
+
+def report_attention(device: torch.device, scale: float) -> None:
+    print_header("Attention on a GPU, forward + backward", COMPARISON_COLUMNS)
+    report = functools.partial(compare, rounds=2, calls=3)
     A = graph(int(ENTRIES * scale) // 5, device)
     for form, compiled in (("", False), (", compiled peer", True)):
         steps = attention_steps(A, 4, 16, geometric_attention(A, compiled))
@@ -99,9 +121,7 @@ def report_sparse_ops(device: torch.device, scale: float) -> None:
             report(work, steps, None, calls=CALLS, rtol=tolerance, atol=tolerance)
 
 
-def report_embedding(
-    name: str, workload: Workload, device: torch.device, target: float | None
-) -> None:
+def report_embedding(name: str, workload: Workload, device: torch.device) -> None:
     tables, rows, dim, _, bag = workload
     names = [f"table{i}" for i in range(tables)]
     ours = sl.Embedding(
@@ -137,37 +157,60 @@ def report_embedding(
     for n in names:
         torch.testing.assert_close(ours.table(n), theirs[n].weight.detach(), rtol=1e-4, atol=1e-5)
     times = best_times({"ours": our_step, "nn.EmbeddingBag + Adagrad": their_step}, calls=CALLS)
-    print_comparison(name, times, target)
+    print_comparison(name, times)
 
 
-def run(device: torch.device, scale: float) -> None:
-    torch.manual_seed(0)
-    entries = int(ENTRIES * scale)
-    print_header("Bandwidth on a GPU", ("work", "time", "GB/s", "of copy", "target"))
-    for workload in (graph, attention):
-        report_bandwidth(workload.__name__, workload(entries, device), workload(entries, device))
+def scaled(workload: Workload, scale: float) -> Workload:
+    return workload._replace(rows=int(workload.rows * scale), batch=int(workload.batch * scale))
 
-    report_sparse_ops(device, scale)
 
+def report_embeddings(device: torch.device, scale: float) -> None:
     print_header("Embedding steps on a GPU", COMPARISON_COLUMNS)
     for name, usual in WORKLOADS.items():
-        small = usual._replace(rows=int(usual.rows * scale), batch=int(usual.batch * scale))
-        report_embedding(name, small, device, SPEEDUP_TARGET)
-        report_embedding(
-            f"{name}, 8 times the batch", small._replace(batch=8 * small.batch), device, None
+        work = scaled(usual, scale)
+        report_embedding(name, work, device)
+        report_embedding(f"{name}, 8 times the batch", work._replace(batch=8 * work.batch), device)
+
+
+def report_fbgemm(device: torch.device, scale: float) -> None:
+    print_header("FBGEMM's workload", ("work", "ours", "published for FBGEMM on an H100"))
+    seconds = {}
+    for optimizer in (sl.optim.SGD(), sl.optim.Adam()):
+        ours = Ours(scaled(FBGEMM_WORKLOAD, scale), optimizer, str(device))
+        ids = ours.batches[0]["f0"]
+        expected = torch.nn.functional.embedding_bag(
+            ids.ids, ours.tables()[0], ids.offsets[:-1], mode="sum"
         )
+        torch.testing.assert_close(ours.module(ours.batches[0])["f0"], expected)
+        times = best_times({"lookup": ours.lookup, "step": ours.step}, calls=CALLS)
+        seconds["lookup"] = times["lookup"]
+        seconds[f"backward, {type(optimizer).__name__}"] = times["step"] - times["lookup"]
+    for work, published in FBGEMM_SECONDS.items():
+        print_row(work, milliseconds(seconds[work]), milliseconds(published))
+
+
+PARTS = {
+    "ops": report_core_ops,
+    "fbgemm": report_fbgemm,
+    "attention": report_attention,
+    "embeddings": report_embeddings,
+    "gradients": report_sparse_ops,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--scale", type=float, default=1, help="shrinks every workload")
+    parser.add_argument("--only", nargs="+", choices=list(PARTS), default=list(PARTS))
     arguments = parser.parse_args()
     if arguments.device.type == "cuda" and not torch.cuda.is_available():
         print("\nNo GPU, so the CUDA benchmarks are skipped.")
         return
     warnings.filterwarnings("ignore", message="Sparse")
-    run(arguments.device, arguments.scale)
+    torch.manual_seed(0)
+    for part in arguments.only:
+        PARTS[part](arguments.device, arguments.scale)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 # CUDA is built when nvcc and a CUDA build of torch are found, and is never required.
 
+set(CUDART_FOLDERS "")
+set(SPARSELOOM_CUDART "")
 set(cuda_possible OFF)
 if(EXISTS "${TORCH_DIR}/lib/libtorch_cuda.so")
   find_program(SPARSELOOM_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
@@ -20,11 +22,16 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   set(CMAKE_CUDA_COMPILER "${SPARSELOOM_NVCC}")
 endif()
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "GPUs to compile for")
+  include(cmake/CudaArchitectures.cmake)
 endif()
 enable_language(CUDA)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
-  message(FATAL_ERROR "sparseloom needs nvcc 12 or later, but found ${CMAKE_CUDA_COMPILER_VERSION}; "
+
+file(STRINGS "${TORCH_DIR}/version.py" version_line REGEX "^cuda")
+string(REGEX MATCH "([0-9]+)\\.[0-9]+" torch_cuda "${version_line}")
+set(cuda_major ${CMAKE_MATCH_1})
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.1 OR NOT CMAKE_CUDA_COMPILER_VERSION MATCHES "^${cuda_major}\\.")
+  message(FATAL_ERROR "torch uses CUDA ${torch_cuda}, so sparseloom needs nvcc ${cuda_major} (and at least 12.1), "
+                      "but found ${CMAKE_CUDA_COMPILER_VERSION}. Point CUDA_HOME at such a toolkit, or "
                       "configure with -DSPARSELOOM_CUDA=OFF to build for the CPU alone.")
 endif()
 set(CMAKE_CUDA_STANDARD 20)
@@ -33,10 +40,12 @@ set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 message(STATUS "sparseloom: building CUDA kernels for ${CMAKE_CUDA_ARCHITECTURES}")
 
-# A private copy of the runtime cannot clash with torch's, whose version may differ.
-find_library(SPARSELOOM_CUDART cudart_static REQUIRED
-  HINTS ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES} "${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}"
-  PATH_SUFFIXES lib64 lib)
+# Torch's own runtime, which works with the driver if torch does. Its wheel keeps that in one of these.
+set(CUDART_FOLDERS nvidia/cu${cuda_major}/lib nvidia/cuda_runtime/lib)
+list(TRANSFORM CUDART_FOLDERS PREPEND "${TORCH_DIR}/../" OUTPUT_VARIABLE folders)
+find_file(cudart libcudart.so.${cuda_major} REQUIRED NO_CACHE NO_DEFAULT_PATH
+  PATHS ${folders} "${TORCH_DIR}/lib" ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES})
+cmake_path(NORMAL_PATH cudart OUTPUT_VARIABLE SPARSELOOM_CUDART)
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 
 # Adds the files in the cuda folders to the interface `library`, whose ops are compiled in the target `ops`.
@@ -62,6 +71,6 @@ function(add_cuda_kernels library ops)
     $<TARGET_OBJECTS:sparseloom_cuda_kernels> $<TARGET_OBJECTS:sparseloom_cuda_host>)
   # No symbol of libtorch_cuda is named, but loading it is what gives a program torch's CUDA ops.
   target_link_libraries(${library} INTERFACE
-    "${SPARSELOOM_CUDART}" ${CMAKE_DL_LIBS} rt pthread "${TORCH_DIR}/lib/libc10_cuda.so"
+    "${SPARSELOOM_CUDART}" "${TORCH_DIR}/lib/libc10_cuda.so"
     -Wl,--push-state,--no-as-needed "${TORCH_DIR}/lib/libtorch_cuda.so" -Wl,--pop-state)
 endfunction()

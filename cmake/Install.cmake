@@ -5,8 +5,11 @@ include(CMakePackageConfigHelpers)
 # Once installed by pip, the package lies beside those of torch and pyarrow. Where they are now is
 # spelled out, since CMake leaves out folders inside the checkout, such as .venv.
 set(search_path $ORIGIN/../lib $ORIGIN/../../torch/lib $ORIGIN/../../torch.libs $ORIGIN/../../pyarrow)
+list(TRANSFORM CUDART_FOLDERS PREPEND $ORIGIN/../../)
+list(APPEND search_path ${CUDART_FOLDERS})
 if(NOT SPARSELOOM_WHEEL)
-  list(APPEND search_path "${TORCH_DIR}/lib" "${TORCH_DIR}.libs" ${ARROW_DIR})
+  cmake_path(GET SPARSELOOM_CUDART PARENT_PATH cudart_folder)
+  list(APPEND search_path "${TORCH_DIR}/lib" "${TORCH_DIR}.libs" ${ARROW_DIR} ${cudart_folder})
 endif()
 # A search path of the build's own would be padded with empty entries, which mean the working folder.
 set(binaries sparseloom)

@@ -25,9 +25,12 @@ foreach(source IN LISTS sources)
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder}_${group})
 endforeach()
 
-# All of the library's objects, which its tests link too, to reach what is hidden.
+# All of the library's objects, which its tests link too, to reach what is hidden. The portable ones
+# are those that need no CUDA.
+add_library(sparseloom_portable_objects INTERFACE)
+target_sources(sparseloom_portable_objects INTERFACE $<TARGET_OBJECTS:sparseloom_ops>)
 add_library(sparseloom_objects INTERFACE)
-target_sources(sparseloom_objects INTERFACE $<TARGET_OBJECTS:sparseloom_ops>)
+target_link_libraries(sparseloom_objects INTERFACE sparseloom_portable_objects)
 
 add_library(sparseloom SHARED)
 add_library(sparseloom::sparseloom ALIAS sparseloom)
@@ -61,7 +64,7 @@ foreach(isa IN LISTS instruction_sets)
   if(SPARSELOOM_SANITIZE AND AVX2 IN_LIST instruction_sets AND NOT isa STREQUAL AVX2)
     target_compile_options(${target} PRIVATE -fno-sanitize=all)
   endif()
-  target_sources(sparseloom_objects INTERFACE $<TARGET_OBJECTS:${target}>)
+  target_sources(sparseloom_portable_objects INTERFACE $<TARGET_OBJECTS:${target}>)
 endforeach()
 
 if(SPARSELOOM_CUDA)

@@ -47,16 +47,20 @@ void launch_on_cpu(const Args& args) {
   run_cpu<Isa::DEFAULT>(args);
 }
 
-/// Runs the kernel that takes `Args` on `device`.
 template <typename Args>
-void launch(at::Device device, const Args& args) {
+void launch_on_gpu(at::Device device, [[maybe_unused]] const Args& args) {
 #ifdef SPARSELOOM_CUDA
   if (device.is_cuda()) {
     return cuda::with_context(device, [&](CudaContext& context) { run_cuda(args, context); });
   }
 #endif
-  TORCH_CHECK(device.is_cpu(), "this build of sparseloom has no kernels for device ", device);
-  launch_on_cpu(args);
+  TORCH_CHECK(false, "this build of sparseloom has no kernels for device ", device);
+}
+
+/// Runs the kernel that takes `Args` on `device`.
+template <typename Args>
+void launch(at::Device device, const Args& args) {
+  device.is_cpu() ? launch_on_cpu(args) : launch_on_gpu(device, args);
 }
 
 }  // namespace sparseloom

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "csrc/core/launch.h"
+#include "csrc/core/streams.h"
 
 namespace sparseloom {
 namespace {
@@ -47,7 +48,12 @@ PatternCache* PatternCache::of(const at::Tensor& crow) {
     return nullptr;
   }
   const auto* cache = crow.storage().data_ptr().cast_context<CachePointer>(release_cache);
-  return cache != nullptr && same_elements(crow, (*cache)->crow_) ? cache->get() : nullptr;
+  if (cache == nullptr || !same_elements(crow, (*cache)->crow_)) {
+    return nullptr;
+  }
+  keep_for_current_stream((*cache)->crow_);
+  keep_for_current_stream((*cache)->col_);
+  return cache->get();
 }
 
 PatternCache* PatternCache::of(const Pattern& pattern) {
@@ -72,6 +78,8 @@ PatternCache::~PatternCache() {
 Transposed PatternCache::transposed(c10::function_ref<Transposed()> derive) {
   const std::scoped_lock lock(mutex_);
   if (transposed_) {
+    of(transposed_->pattern);  // which keeps its indices for this stream too
+    keep_for_current_stream(transposed_->order);
     return *transposed_;
   }
   Transposed result = derive_to_keep(derive);
@@ -82,12 +90,17 @@ Transposed PatternCache::transposed(c10::function_ref<Transposed()> derive) {
 }
 
 Union PatternCache::union_with(PatternCache& other, c10::function_ref<Union()> derive) {
-  return shared_with(other, &Partner::united, derive);
+  Union result = shared_with(other, &Partner::united, derive);
+  keep_for_current_stream(result.plan);
+  return result;
 }
 
 Intersection PatternCache::intersection_with(PatternCache& other,
                                              c10::function_ref<Intersection()> derive) {
-  return shared_with(other, &Partner::intersected, derive);
+  Intersection result = shared_with(other, &Partner::intersected, derive);
+  keep_for_current_stream(result.a_positions);
+  keep_for_current_stream(result.b_positions);
+  return result;
 }
 
 // Deriving and dropping both reach other caches, so neither happens under the lock.

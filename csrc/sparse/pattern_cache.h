@@ -27,7 +27,8 @@ class PatternCache : public std::enable_shared_from_this<PatternCache> {
   /// Makes a pattern with a cache out of valid, contiguous indices that nothing else will write.
   static Pattern adopt(const at::Tensor& crow, const at::Tensor& col, c10::SymIntArrayRef shape);
 
-  /// Null unless the pattern is exactly one that `adopt` made.
+  /// Null unless the pattern is exactly one that `adopt` made. Every op asks, so this also keeps
+  /// the indices for the current stream.
   static PatternCache* of(const Pattern& pattern);
   static PatternCache* of(const at::Tensor& crow);
 

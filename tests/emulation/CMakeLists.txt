@@ -24,7 +24,7 @@ add_library(emulation_host OBJECT
 target_link_libraries(emulation_host PRIVATE sparseloom_private_headers torch::cpu)
 
 add_executable(sparseloom_emulation_tests
-  arrays.cpp context.cpp patterns.cpp ${tests} ${kernels} $<TARGET_OBJECTS:sparseloom_cpu_DEFAULT>)
+  arrays.cpp context.cpp cub.cpp patterns.cpp ${tests} ${kernels} $<TARGET_OBJECTS:sparseloom_cpu_DEFAULT>)
 target_link_libraries(sparseloom_emulation_tests PRIVATE
   emulation_scheduler emulation_host sparseloom_private_headers torch::cpu GTest::gtest_main)
 set(sanitizers -fsanitize=address,alignment,shift,integer-divide-by-zero -fno-sanitize-recover=all)

@@ -1,4 +1,5 @@
 #include "csrc/sparse/attention_kernel.h"
+#include "csrc/sparse/cuda/long_rows.cuh"
 #include "patterns.h"
 
 namespace sparseloom::testing {
@@ -145,6 +146,12 @@ TEST(Attention, InfinitiesAndNaN) {
     }
   }
   compare_attention(pattern, {.heads = kHeads, .key_dim = 1, .value_dim = 2, .bias = &bias});
+}
+
+TEST(Attention, SplitRowsAndColumns) {
+  const TestPattern pattern({2, cuda::kLeastPartLength + 70});
+  compare_attention(pattern, {2, 2, 4, Dtype::Float64});
+  compare_attention(TestTranspose(pattern).pattern, {2, 2, 4, Dtype::Float64});
 }
 
 TEST(Attention, Empty) {

@@ -20,6 +20,10 @@ TEST(EdgeScores, Thresholds) {
   compare_edge_scores(TestPattern({0, 0}), 1, Dtype::Float32);
 }
 
+TEST(EdgeScores, SplitRows) {
+  compare_edge_scores(TestPattern(split_lengths()), 2, Dtype::Float32);
+}
+
 TEST(EdgeScores, Dtypes) {
   const TestPattern pattern(mixed_lengths(), Dtype::Int32, 3);
   for (const Dtype dtype : kAllDtypes) {

@@ -2,6 +2,7 @@
 #include <deque>
 #include <numeric>
 
+#include "compare.h"
 #include "csrc/embedding/lookup/lookup_kernel.h"
 #include "csrc/embedding/update/collect_kernel.h"
 #include "csrc/embedding/update/update_kernel.h"
@@ -55,22 +56,52 @@ Integers random_rows(int64_t count) {
   return rows;
 }
 
-TEST(Embedding, Resolve) {
+/// Takes in `copies` of one feature together, and returns what was reported.
+Fault take_in(ResolveArgs ids, const Feature& feature, size_t copies) {
+  Fault fault;
+  Integers expected(ids.entries);
+  ids.rows = expected.data();
+  ids.fault = &fault;
+  reference(ids);
+  const bool are_sound = fault.kind == Fault::Kind::None;
+  fault = {};
+
+  std::vector<Integers> rows(copies, Integers(ids.entries));
+  std::vector<Integers> offsets(copies, Integers(feature.offsets.size()));
+  Array weights(feature.weights.dtype(), ids.entries);
+  const CheckOffsetsArgs given{
+      {feature.offsets.data(), true}, feature.view().count, ids.entries, &fault};
+  std::vector<IntakeJob> jobs;
+  for (size_t i = 0; i < copies; ++i) {
+    ids.rows = rows[i].data();
+    jobs.push_back(
+        {ids, given, offsets[i].data(), feature.weights.data(), weights.data(), weights.dtype()});
+  }
+  emulate(IntakeArgs{jobs});
+  EXPECT_TRUE(!are_sound || rows == std::vector(copies, expected));
+  EXPECT_EQ(offsets, std::vector(copies, feature.offsets));
+  EXPECT_TRUE(are_close(weights, feature.weights));
+  return fault;
+}
+
+TEST(Embedding, Intake) {
   for (const Dtype dtype : {Dtype::Int32, Dtype::Int64}) {
     for (const IdMode mode : {IdMode::Checked, IdMode::Hashed, IdMode::Dynamic}) {
       Integers given = random_rows(257);
       std::ranges::replace(given, -1, -2);
+      Feature feature(given, Form::WeightedBags,
+                      dtype == Dtype::Int32 ? Dtype::Float32 : Dtype::Float64, 1);
       Array ids = Array::of_indices(dtype, given);
-      Integers actual(257);
-      Integers expected(257);
-      Fault fault;
-      ResolveArgs args{ids.indices(), 257, mode, kRows, true, -2, expected.data(), &fault};
-      reference(args);
-      args.rows = actual.data();
-      emulate(args);
-      EXPECT_EQ(actual, expected);
+      const ResolveArgs args{ids.indices(), 257, mode, kRows, true, -2};
+      EXPECT_EQ(take_in(args, feature, mode == IdMode::Hashed ? 250 : 2).kind, Fault::Kind::None);
+
+      feature.offsets[5] = 300;
+      Fault fault = take_in(args, feature, 1);
+      EXPECT_EQ(std::pair(fault.kind, fault.position), std::pair(Fault::Kind::Decreasing, 6L));
+      feature.offsets[5] = feature.offsets[4];
+      ids.set(100, kRows);
       ids.set(256, kRows);
-      expect_fault(mode == IdMode::Checked ? Fault::Kind::OutOfRange : Fault::Kind::None, args);
+      EXPECT_EQ(take_in(args, feature, 1).position, mode == IdMode::Checked ? 100 : 0);
     }
   }
 }
@@ -114,13 +145,13 @@ TEST(Embedding, CollectFlagsOnlyGradientsThatReachARow) {
         Array expected(dtype, 3 * dim);
         const auto overflows = [&] {
           CollectJob job{feature.view(), combiner, dtype, upstream.data(), dim + 2, dim, 0.125};
-          bool flags[2] = {};
+          float probes[2] = {};
           job.out = expected.data();
-          reference(CollectArgs{{&job, 1}, &flags[0]});
+          reference(CollectArgs{{&job, 1}, {Dtype::Float32, &probes[0]}});
           job.out = actual.data();
-          emulate(CollectArgs{{&job, 1}, &flags[1]});
-          EXPECT_EQ(flags[0], flags[1]);
-          return flags[1];
+          emulate(CollectArgs{{&job, 1}, {Dtype::Float32, &probes[1]}});
+          EXPECT_EQ(probes[0], probes[1]);
+          return std::isinf(probes[1]);
         };
         upstream.set(0, NAN);
         EXPECT_FALSE(overflows());
@@ -149,11 +180,24 @@ TEST(Embedding, CollectTellsSingleIdsApart) {
     Array out(Dtype::Float32, upstream.size());
     const CollectJob job{feature.view(), Combiner::Mean, Dtype::Float32, upstream.data(),
                          kDim,           kDim,           0.125,          out.data()};
-    bool overflow = false;
-    emulate(CollectArgs{{&job, 1}, &overflow});
-    EXPECT_EQ(overflow, rows[bad] != kNoRow) << bad;
+    double probe = 0;
+    emulate(CollectArgs{{&job, 1}, {Dtype::Float64, &probe}});
+    EXPECT_EQ(std::isinf(probe), rows[bad] != kNoRow) << bad;
     upstream.set(bad * kDim + 2, 0);
     EXPECT_TRUE(are_close(out, upstream));
+  }
+}
+
+TEST(Embedding, Rescale) {
+  for (const double factor : {1.0, 0.25, -3.0, 8.0, double{NAN}}) {
+    Array narrow = Array::random(Dtype::Float32, 700);
+    Array wide = Array::random(Dtype::Float64, 3);
+    const double before = wide[2];
+    const RescaleJob jobs[] = {{narrow.dtype(), narrow.data(), narrow.size()},
+                               {wide.dtype(), wide.data(), wide.size()}};
+    double probe = factor * Probe::kUnit;
+    expect_same(RescaleArgs{jobs, {Dtype::Float64, &probe}, /*most=*/2}, {{narrow}, {wide}});
+    EXPECT_EQ(wide[2], before * (std::isnan(factor) ? 0 : std::min(factor, 2.0)));
   }
 }
 
@@ -301,17 +345,17 @@ TEST(Embedding, Merge) {
 TEST(Embedding, AFaultBlocksTheUpdate) {
   Table table(optim::Adam{}, Dtype::Float32, 4, random_rows(20));
   const UpdateJob job = table.job(table.actual);
-  for (const float gradient : {NAN, INFINITY}) {
+  for (float gradient : {NAN, INFINITY}) {
     Fault fault;
     EmulatedContext context;
-    run_cuda(CheckFiniteArgs{Dtype::Float32, &gradient, &fault}, context);
+    run_cuda(RescaleArgs{{}, {Dtype::Float32, &gradient}, 1, &fault}, context);
     run_cuda(UpdateArgs{{&job, 1}, 1}, context);
     EXPECT_EQ(fault.kind, Fault::Kind::NotFinite);
     EXPECT_EQ(table.actual.step, table.expected.step);
     EXPECT_TRUE(are_close(table.actual.weights, table.expected.weights));
   }
-  const double finite = 1e300;
-  expect_fault(Fault::Kind::None, CheckFiniteArgs{Dtype::Float64, &finite});
+  double finite = 1e300;
+  expect_fault(Fault::Kind::None, RescaleArgs{{}, {Dtype::Float64, &finite}, 1});
 }
 
 }  // namespace

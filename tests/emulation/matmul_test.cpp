@@ -59,6 +59,8 @@ TEST(Matmul, RefusesWhatItsAddressesCannotHold) {
                std::runtime_error);
 }
 
+TEST(Matmul, SplitRows) { compare_matmul(TestPattern(split_lengths()), 2, 4, Dtype::Float64); }
+
 TEST(Matmul, Empty) {
   compare_matmul(TestPattern(Integers{}), 1, 4);
   compare_matmul(TestPattern({0, 0}), 1, 4);

@@ -48,6 +48,11 @@ Integers threshold_lengths(int width) {
 
 Integers mixed_lengths() { return among(60, 1, {0, 3, 0, 70, 2, cuda::kWarpEntries + 3}); }
 
+Integers split_lengths() {
+  return {2, cuda::kLeastPartLength + 1, 0, cuda::kLeastPartLength, 2 * cuda::kLeastPartLength + 70,
+          5};
+}
+
 Integers among(int64_t count, int64_t usual, const Integers& others) {
   Integers lengths(count, usual);
   lengths.insert(lengths.begin() + count / 2, others.begin(), others.end());

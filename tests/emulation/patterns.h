@@ -38,6 +38,9 @@ Integers threshold_lengths(int width);
 /// A few rows for a group, and one each for a warp and a block, whatever the width.
 Integers mixed_lengths();
 
+/// Rows around the length from which blocks share one, and one with three parts.
+Integers split_lengths();
+
 /// `count` rows of `usual` entries each, among which are the others.
 Integers among(int64_t count, int64_t usual, const Integers& others);
 

@@ -7,6 +7,7 @@ namespace {
 
 /// Counts the visits to each element, and notes the size of each row's team.
 struct Visit {
+  static constexpr cuda::Join kJoin = cuda::Join::Nothing;
   int64_t heads;
   int* visits;
   int* team_sizes;

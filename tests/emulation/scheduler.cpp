@@ -27,10 +27,11 @@ emulation_switch_stack:
 )");
 
 // The sanitizer does not know the fibers' stacks, and torch keeps memory until exit.
-extern "C" const char* __asan_default_options() {
+extern "C" [[gnu::visibility("default")]] const char* __asan_default_options() {
   return "detect_stack_use_after_return=0:detect_leaks=0";
 }
-extern "C" void __asan_unpoison_memory_region(const volatile void* address, size_t size);
+extern "C" [[gnu::weak, gnu::visibility("default")]] void __asan_unpoison_memory_region(
+    const volatile void* address, size_t size);
 
 namespace emulation {
 namespace {
@@ -74,7 +75,8 @@ void fiber_main() {
 
 void start(unsigned thread) {
   Stack& stack = stacks[thread];
-  if (fibers[thread].state != State::Finished) {  // It was abandoned after an error.
+  // It was abandoned after an error.
+  if (fibers[thread].state != State::Finished && &__asan_unpoison_memory_region != nullptr) {
     __asan_unpoison_memory_region(&stack, sizeof(stack));
   }
   void** top = std::end(stack.words);

@@ -1,3 +1,4 @@
+#include "csrc/sparse/cuda/long_rows.cuh"
 #include "csrc/sparse/cuda/window.cuh"
 #include "csrc/sparse/softmax_kernel.h"
 #include "patterns.h"
@@ -75,6 +76,18 @@ TEST(Softmax, Heads) {
 TEST(Softmax, Dtypes) {
   for (const Dtype dtype : kFloatingDtypes) {
     compare_softmax(TestPattern(mixed_lengths(), Dtype::Int64), 2, dtype);
+  }
+}
+
+TEST(Softmax, SplitRows) {
+  const TestPattern pattern(split_lengths());
+  for (const int64_t heads : {1, 2}) {
+    Array values = Array::random(Dtype::Float64, pattern.nnz * heads);
+    for (int64_t i = 0; i < cuda::kLeastPartLength * heads; ++i) {
+      values.set(pattern.start(4) * heads + i, -INFINITY);  // a part with no mass
+    }
+    values.set(pattern.start(2) * heads - 1, 30);  // and one with nearly all of it
+    compare_softmax(pattern, heads, values);
   }
 }
 

@@ -1,3 +1,4 @@
+#include "csrc/sparse/cuda/long_rows.cuh"
 #include "csrc/sparse/sum_kernel.h"
 #include "patterns.h"
 
@@ -19,6 +20,12 @@ TEST(Sum, Thresholds) {
   compare_sum(TestPattern(among(900, 1, threshold_lengths(1))), 1, Dtype::Float32);
   compare_sum(TestPattern(threshold_lengths(4)), 3, Dtype::Float32);
   compare_sum(TestPattern(threshold_lengths(32)), 33, Dtype::Float32);
+}
+
+TEST(Sum, SplitRows) {
+  compare_sum(TestPattern(split_lengths()), 2, Dtype::Float64);
+  // More parts than a block has slices, in two tiles.
+  compare_sum(TestPattern({16 * cuda::kLeastPartLength + 1}), 33, Dtype::Int8);
 }
 
 TEST(Sum, Dtypes) {

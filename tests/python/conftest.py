@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import sparseloom as sl
+import stand_in
 
 settings.register_profile(
     "seeded",
@@ -14,7 +15,12 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)][: 1 + torch.cuda.is_available()]
+
+
+def pytest_collection_modifyitems(items):
+    if stand_in.IS_LOADED:
+        stand_in.skip_what_it_cannot_do(items)
 
 
 @pytest.fixture(params=DEVICES)

@@ -149,7 +149,6 @@ def test_bad_index_blocks_the_update(device):
     assert_same_bits(step.table(), before)
 
 
-@pytest.mark.slow
 def test_trainer_learns(device, tmp_path):
     executable = Path(sl.__file__).parent / "bin" / "sparseloom"
     if not executable.exists():
@@ -192,6 +191,7 @@ def capture(step):
 
 
 @needs_gpu
+@pytest.mark.gpu
 class TestOnGpu:
     @every_op
     @pytest.mark.parametrize(("dim", "heads"), [(8, 3), (33, 3), (132, 1)])
@@ -213,6 +213,22 @@ class TestOnGpu:
         actual()
         expected()
         torch.testing.assert_close(actual.table().cpu(), expected.table())
+
+    def test_split_rows_match_the_cpu(self):
+        """One row and one column are long enough to be shared by blocks."""
+        size = 40_000
+        every, zero = torch.arange(size), torch.zeros(size, dtype=torch.int64)
+        edges = torch.stack([torch.cat([every, zero]), torch.cat([zero, every])])
+        star = sl.CSR.from_edge_index(edges, size, torch.randn(2 * size, dtype=torch.float64))
+        features = torch.randn(size, 2, dtype=torch.float64)
+
+        def results(device):
+            values, x = (each.to(device).requires_grad_() for each in (star.values, features))
+            a = star.to(device).with_values(values)
+            out = sl.softmax(a) @ x + sl.attention(x, x, x, a.pattern) + sl.sum(a, 1)[:, None]
+            return out, *torch.autograd.grad(out.sin().sum(), (values, x))
+
+        torch.testing.assert_close(results("cuda"), results("cpu"), check_device=False)
 
     def test_bad_index_is_raised_by_a_later_call(self):
         operands = Operands("cuda")
@@ -257,6 +273,21 @@ class TestOnGpu:
         with pytest.raises(RuntimeError, match="position 0 has -1"):
             sl.check()
         assert_same_bits(captured.table(), eager.table())
+
+    def test_graph_follows_a_scheduler(self):
+        def trained(replays):
+            step = EmbeddingStep("cuda", sl.optim.SGD(0.01))
+            rate = torch.tensor(1.0, device="cuda")
+            optimizer = torch.optim.Adam(step.module.parameters(), rate, capturable=True)
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+            step.module.attach(optimizer)
+            run = capture(step)[0].replay if replays else step() or step
+            for _ in range(3):
+                scheduler.step()
+                run()
+            return step.table()
+
+        assert_same_bits(trained(replays=True), trained(replays=False))
 
     def test_kernels_follow_the_current_stream(self):
         a = Operands("cuda").a

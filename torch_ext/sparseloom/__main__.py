@@ -29,6 +29,8 @@ def _main_under_torchrun(arguments: Sequence[str]) -> int:
     store, rank, size = next(rendezvous("env://"))
     # torchrun's store outlives a restart, with the addresses of the dead ranks in it.
     attempt = store.add("sparseloom/attempts", 0)
+    # Or NCCL would end the process over a lost rank, before we have said which one that is.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     own_store = dist.PrefixStore(f"sparseloom/{attempt}", store)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=own_store, rank=rank, world_size=size)

@@ -193,8 +193,11 @@ class EmbeddingState(StateModule):
         keys = [key for key in state_dict if key == f"{prefix}version" or key.startswith(starts)]
         state = {key.removeprefix(prefix): state_dict.pop(key) for key in keys}
         assign, missing = local_metadata.get("assign_to_params_buffers", False), list[str]()
+        was_meta, variable = self._tables.variable.is_meta, state_dict.get(f"{prefix}variable")
         try:
             load_state(self._tables, state, assign, missing)
+            if was_meta and assign and isinstance(variable, Tensor) and variable.is_cuda:
+                self._tables.to(variable.device)  # Tables that stay on the host do not show it.
             self._tables.engine.zero_grad(True)
         except RuntimeError as error:
             error_msgs.append(str(error))

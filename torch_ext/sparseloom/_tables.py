@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 from sparseloom import optim
 from sparseloom._library import ops
 from sparseloom._mapped import Share, mapped_tables
-from sparseloom._schedule import Group, rate_factor
+from sparseloom._schedule import Group, rate_factor, refuse_frozen_schedule
 from sparseloom._table_config import (
     FeatureConfig,
     TableConfig,
@@ -197,12 +197,18 @@ class Tables:
         """At the rate that the optimizer's schedule has reached."""
         self.follow_module()
         group = self.group_in(optimizer) if optimizer and self.loop.follows_scheduler else None
-        factor = 1.0 if group is None else rate_factor(group)
         optimizers = {name: self.optimizer_of(table) for name, table in self.configs.items()}
-        rates = optim._next_rates(optimizers, self._step_count, factor)
+        factor, factor_on_gpu = 1.0 if group is None else rate_factor(group), None
+        if self.variable.is_cuda:
+            has_functions = any(callable(each.learning_rate) for each in optimizers.values())
+            if torch.cuda.is_current_stream_capturing():
+                refuse_frozen_schedule(group, has_functions)
+            if isinstance(factor, Tensor) and not has_functions:
+                factor, factor_on_gpu = 1.0, factor
+        rates = optim._next_rates(optimizers, self._step_count, float(factor))
         self.loop.start_next_step()
         with self.writing(name for name in self.files if not self.configs[name].frozen):
-            self.engine.apply_gradients(rates)
+            self.engine.apply_gradients(rates, factor_on_gpu)
 
     def _step_count(self, name: str) -> int:
         """Apart, since finding an engine's method is slow and only schedules need this one."""

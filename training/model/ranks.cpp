@@ -3,6 +3,8 @@
 #include <ATen/ATen.h>
 
 #include <atomic>
+#include <deque>
+#include <mutex>
 #include <numeric>
 #include <span>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -24,6 +26,9 @@ int64_t environment_number(const char* name, int64_t fallback) {
 struct Ranks::Shared {
   c10::intrusive_ptr<c10d::ProcessGroup> group;
   std::atomic<std::chrono::milliseconds> timeout{kDefaultTimeout};
+  std::mutex mutex;
+  std::deque<c10::intrusive_ptr<c10d::Work>> sums;  // on a GPU
+  int64_t finished_sums = 0;
 
   void broadcast(const at::Tensor& tensor, const c10d::BroadcastOptions& options) const {
     std::vector tensors{tensor};
@@ -52,8 +57,22 @@ void Ranks::set_timeout(double seconds) const {
   shared_->timeout = std::chrono::milliseconds(std::llround(seconds * 1000));
   if (size_ > 1) {
     group()->setTimeout(timeout());
+    // NCCL's own watchdog names no rank, so ours must come first.
+    const std::vector<at::Device> devices = group()->getDeviceTypes();
+    if (std::ranges::count(devices, at::kCUDA, &at::Device::type) > 0 &&
+        group()->getBackend(at::kCUDA) != group()->getBackend(at::kCPU)) {
+      group()->getBackend(at::kCUDA)->setTimeout(timeout() + std::chrono::minutes(1));
+    }
     group()->getStore()->setTimeout(timeout());
   }
+}
+
+int64_t Ranks::awaited_sum() const {
+  const std::scoped_lock lock(shared_->mutex);
+  for (; !shared_->sums.empty() && shared_->sums.front()->isCompleted(); ++shared_->finished_sums) {
+    shared_->sums.pop_front();
+  }
+  return shared_->sums.empty() ? 0 : shared_->finished_sums + 1;
 }
 
 std::function<void()> Ranks::start_sum(const at::Tensor& tensor) const {
@@ -61,7 +80,13 @@ std::function<void()> Ranks::start_sum(const at::Tensor& tensor) const {
     return [] {};
   }
   std::vector tensors{tensor};
-  return [work = group()->allreduce(tensors)] { work->wait(); };
+  c10::intrusive_ptr<c10d::Work> work = group()->allreduce(tensors);
+  if (!tensor.is_cpu()) {
+    awaited_sum();  // lets go of those that are done
+    const std::scoped_lock lock(shared_->mutex);
+    shared_->sums.push_back(work);
+  }
+  return [work = std::move(work)] { work->wait(); };
 }
 
 at::Tensor Ranks::sum(at::Tensor tensor) const {

@@ -39,6 +39,9 @@ class Ranks {
   /// How long a rank waits for another.
   std::chrono::milliseconds timeout() const;
   void set_timeout(double seconds) const;
+  /// The number of the oldest sum that this rank still waits for, or 0. On a GPU, the host may be
+  /// stuck behind it with no timeout of its own. Any thread may ask.
+  int64_t awaited_sum() const;
 
   /// Sums a contiguous tensor in place. The result waits until the sum may be read.
   [[nodiscard]] std::function<void()> start_sum(const at::Tensor& tensor) const;

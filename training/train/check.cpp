@@ -32,7 +32,7 @@ std::string check_config(const Node& config) {
 std::string check_model(const Node& config, const Dataset& dataset, const Ranks& ranks) {
   const Settings settings(config);
   const Schema& schema = dataset.schema();
-  const bool is_on_cpu = configured_device(config, ranks.local_rank()).is_cpu();
+  const c10::Device device = configured_device(config, ranks.local_rank());
   Model model(config, schema, {.purpose = Purpose::kChecking});
   const optim::Optimizer optimizer = read_optimizer(config["optimizer"]);
   monitored_metric(config, *make_objective(config, schema, model));
@@ -50,7 +50,11 @@ std::string check_model(const Node& config, const Dataset& dataset, const Ranks&
   print({"name", "type", "shape"}, "parameters");
   int64_t table_parameters = 0;
   double table_bytes = 0;
-  double on_this_host = 0;
+  // A host's memory serves all of its ranks, and a GPU's serves one.
+  std::unordered_map<c10::Device, double> taken;
+  const auto take = [&](c10::Device place, double bytes) {
+    return taken[place] += bytes * (place.is_cpu() ? ranks.local_size() : 1);
+  };
   for (const TablePlan& table : model.tables()) {
     const int64_t count = table.rows * table.config->dim;
     print({table.config->name, "table", concat("[", table.rows, ", ", table.config->dim, "]")},
@@ -58,12 +62,12 @@ std::string check_model(const Node& config, const Dataset& dataset, const Ranks&
     table_parameters += count;
     table_bytes += table.bytes;
     const int64_t sharers = table.config->placement == Placement::Replicated ? 1 : ranks.size();
-    if (!table.config->allocator && !table.config->dynamic &&
-        (is_on_cpu || table.config->on_host)) {
-      on_this_host += table.bytes * ranks.local_size() / sharers;
-      check_fits(
-          config["tables"][table.config->name], "the tables", on_this_host,
-          R"(lower "dim" or "hash_buckets", set "memory": "mapped", or train on more hosts)");
+    if (!table.config->allocator && !table.config->dynamic) {
+      const c10::Device place = table.config->on_host ? c10::kCPU : device;
+      check_fits(config["tables"][table.config->name], "the tables",
+                 take(place, table.bytes / sharers),
+                 R"(lower "dim" or "hash_buckets", set "memory": "mapped", or train on more hosts)",
+                 place);
     }
   }
   for (const Model::Part& part : model.parts()) {
@@ -79,13 +83,10 @@ std::string check_model(const Node& config, const Dataset& dataset, const Ranks&
   const double share = schema.has_graph ? rows : 1.0 * rows / ranks.size();
   const double pair_bytes = task_of(config) == Task::kUnlabeled ? 3 * sizeof(float) : 0;
   const double batch_bytes = share * (2 * model.activation_bytes() + share * pair_bytes);
-  if (is_on_cpu) {
-    on_this_host += dense_bytes * ranks.local_size();
-    check_fits(config["model"], "the tables and layers", on_this_host, "make the layers smaller");
-    check_fits(schema.has_graph ? config["model"] : config["train"]["batch_size"], "a step",
-               on_this_host + batch_bytes * ranks.local_size(),
-               "make the batch or the layers smaller");
-  }
+  check_fits(config["model"], "the tables and layers", take(device, dense_bytes),
+             "make the layers smaller", device);
+  check_fits(schema.has_graph ? config["model"] : config["train"]["batch_size"], "a step",
+             take(device, batch_bytes), "make the batch or the layers smaller", device);
   text << "\nparameters: " << format_count(table_parameters + dense) << " ("
        << format_count(table_parameters) << " in tables, " << format_count(dense) << " in layers)\n"
        << "memory: about " << format_bytes(table_bytes + dense_bytes + batch_bytes) << " ("

@@ -1,7 +1,5 @@
 #include "training/train/run_claim.h"
 
-#include <fcntl.h>
-
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -53,7 +51,7 @@ RunClaim::RunClaim(RunFolder folder, Start start, Node config, Fingerprint finge
     throw UserError("--out: ", quote(name), " is not a folder");
   }
   made_folder_ = fs::create_directories(folder_.path);
-  if (!lock_.emplace(folder_.path, O_RDONLY | O_DIRECTORY).try_lock()) {
+  if (!lock_.emplace(folder_.path / ".sparseloom-lock").is_held()) {
     throw std::runtime_error(name + " is in use by another process that is training in it");
   }
   for (const auto& [key, paths] : data_paths(config_)) {
@@ -100,6 +98,7 @@ RunClaim::RunClaim(RunFolder folder, Start start, Node config, Fingerprint finge
 
 RunClaim::~RunClaim() {
   // A mistake in the config or the data leaves no empty run behind.
+  lock_.reset();
   std::error_code ignored;
   if (made_folder_ && !fs::exists(folder_.manifest(), ignored)) {
     fs::remove_all(folder_.cache(), ignored);

@@ -39,7 +39,7 @@ class RunClaim {
   bool made_folder_;
   bool continues_ = false;
   bool is_finished_ = false;
-  std::optional<File> lock_;
+  std::optional<LockFile> lock_;
 };
 
 }  // namespace sparseloom::training

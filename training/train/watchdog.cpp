@@ -110,6 +110,8 @@ void Watchdog::watch_store(const std::stop_token& stop) {
 bool Watchdog::wait_for_alarm(const std::stop_token& stop) {
   const std::string watched = heartbeat_key((ranks_.rank() + 1) % ranks_.size());
   int64_t beats = 0;
+  int64_t sum = 0;
+  auto in_sum = 0ms;
   // Counted in this rank's own beats, so that suspending the whole job raises no alarm.
   for (auto silence = 0ms; silence < ranks_.timeout(); silence += kHeartbeat) {
     store_.add(heartbeat_key(ranks_.rank()), 1);
@@ -117,7 +119,9 @@ bool Watchdog::wait_for_alarm(const std::stop_token& stop) {
       silence = 0ms;
     }
     store_answered_ = true;
-    if (store_.check({kAlarmKey})) {
+    const int64_t awaited = ranks_.awaited_sum();
+    in_sum = std::exchange(sum, awaited) == awaited && awaited != 0 ? in_sum + kHeartbeat : 0ms;
+    if (in_sum >= ranks_.timeout() || store_.check({kAlarmKey})) {
       break;
     }
     std::unique_lock lock(mutex_);
@@ -134,7 +138,10 @@ bool Watchdog::wait_for_alarm(const std::stop_token& stop) {
 
 std::string Watchdog::own_state() {
   const std::scoped_lock lock(mutex_);
-  return !failure_ ? kBusy : failure_->is_lost_contact ? kWaiting : encode(*failure_);
+  if (!failure_) {
+    return ranks_.awaited_sum() != 0 ? kWaiting : kBusy;
+  }
+  return failure_->is_lost_contact ? kWaiting : encode(*failure_);
 }
 
 std::vector<std::string> Watchdog::roll_call() {

@@ -6,21 +6,6 @@ namespace sparseloom {
 namespace cuda {
 namespace {
 
-/// `i` is in [0, rows + 1]; the last probe is for the end.
-__device__ Fault probe_offsets(const CheckOffsetsArgs& args, int64_t i) {
-  if (i > args.rows) {
-    const int64_t last = args.offsets[args.rows];
-    return last == args.entries ? Fault{}
-                                : Fault{Fault::Kind::WrongEnd, args.rows, last, args.entries};
-  }
-  const int64_t offset = args.offsets[i];
-  if (i == 0) {
-    return offset == 0 ? Fault{} : Fault{Fault::Kind::WrongStart, 0, offset};
-  }
-  const int64_t before = args.offsets[i - 1];
-  return offset >= before ? Fault{} : Fault{Fault::Kind::Decreasing, i, offset, before};
-}
-
 __device__ Fault probe_range(const CheckIndicesArgs& args, int64_t i) {
   const int64_t index = args.indices[i];
   return index >= 0 && index < args.limit ? Fault{}

@@ -21,7 +21,15 @@ struct FaultFlag {
 inline void check_status(cudaError_t status) {
   if (status != cudaSuccess) {
     cudaGetLastError();  // Or CUB would report it again.
-    throw std::runtime_error(std::string("sparseloom: CUDA error: ") + cudaGetErrorString(status));
+    const char* remedy = status == cudaErrorNoKernelImageForDevice
+                             ? ". It was built for other GPUs: rebuild it on this machine, or name "
+                               "this GPU in TORCH_CUDA_ARCH_LIST."
+                         : status == cudaErrorUnsupportedPtxVersion
+                             ? ". The driver is older than the CUDA Toolkit that built it: rebuild "
+                               "it on this machine, or update the driver."
+                             : "";
+    throw std::runtime_error(std::string("sparseloom: CUDA error: ") + cudaGetErrorString(status) +
+                             remedy);
   }
 }
 

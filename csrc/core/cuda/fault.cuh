@@ -56,6 +56,35 @@ __device__ inline void report_fault(FaultFlag flag, Fault* slot, const Fault& fa
   }
 }
 
+/// `i` is in [0, rows + 1]; the last probe is for the end.
+__device__ inline Fault probe_offsets(const CheckOffsetsArgs& args, int64_t i) {
+  if (i > args.rows) {
+    const int64_t last = args.offsets[args.rows];
+    return last == args.entries ? Fault{}
+                                : Fault{Fault::Kind::WrongEnd, args.rows, last, args.entries};
+  }
+  const int64_t offset = args.offsets[i];
+  if (i == 0) {
+    return offset == 0 ? Fault{} : Fault{Fault::Kind::WrongStart, 0, offset};
+  }
+  const int64_t before = args.offsets[i - 1];
+  return offset >= before ? Fault{} : Fault{Fault::Kind::Decreasing, i, offset, before};
+}
+
+/// Reports the first fault among `probe(i)`, if this thread has one at `position`. For a kernel
+/// that checks along the way.
+template <typename Probe>
+__device__ void report_first_up_to(FaultFlag flag, Fault* slot, int64_t position,
+                                   const Probe& probe) {
+  if (probe(position).kind != Fault::Kind::None && detail::claim(flag)) {
+    int64_t first = 0;
+    while (probe(first).kind == Fault::Kind::None) {
+      ++first;
+    }
+    detail::publish(flag, slot, probe(first));
+  }
+}
+
 /// Reports the first fault among `probe(args, i)`, a device function, for `i` in [0, count).
 template <auto probe, typename Args>
 void report_first_fault(CudaContext& context, const Args& args, int64_t count, Fault* slot) {

@@ -60,7 +60,7 @@ struct Call<kernel, std::index_sequence<index...>, Params...> : Parameter<index,
 
 template <int resident, typename Call>
 __global__ void __launch_bounds__(resident == 0 ? kMaxBlockSize : kBlockSize, std::max(resident, 1))
-    entry(const int* skip, const __grid_constant__ Call call) {
+    entry(const int* skip, Call const __grid_constant__ call) {
   // The flag may be set at any moment, and all threads of a block must agree on it.
   if (skip == nullptr || !__syncthreads_or(*skip)) {
     call();
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(resident == 0 ? kMaxBlockSize : kBlockSize, st
 template <auto kernel, int resident, typename... Params>
 void launch_unless(const int* skip, cudaStream_t stream, Grid grid, const Params&... params) {
   using KernelCall = Call<kernel, std::index_sequence_for<Params...>, Params...>;
-  static_assert(sizeof(KernelCall) <= 4080, "CUDA passes at most 4 KiB of parameters");
+  static_assert(sizeof(KernelCall) <= 32740, "CUDA passes at most 32 KiB of parameters");
   if (grid.blocks == 0 || grid.blocks_y == 0) {
     return;
   }

@@ -153,6 +153,19 @@ Fault* fault_slot(c10::Device device, const std::string& subject) {
   return log_of(guard).slot(subject);
 }
 
+bool is_capturing(c10::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  return is_capturing(c10::cuda::getCurrentCUDAStream());
+}
+
+void wait_for_stream_and_raise(c10::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  check_status(cudaStreamSynchronize(c10::cuda::getCurrentCUDAStream()));
+  if (FaultLog& log = log_of(guard); log.has_report()) {
+    log.wait_and_raise();
+  }
+}
+
 void wait_and_raise(std::optional<c10::Device> device) {
   for (c10::DeviceIndex index = 0; index < C10_COMPILE_TIME_MAX_GPUS; ++index) {
     FaultLog* log = logs[index];

@@ -21,5 +21,10 @@ Fault* fault_slot(c10::Device device, const std::string& subject);
 
 /// Waits for one device, or for all that have run our kernels, and raises any fault.
 void wait_and_raise(std::optional<c10::Device> device);
+/// Waits only for the current stream, unless there is a fault to raise.
+void wait_for_stream_and_raise(c10::Device device);
+
+/// Whether the current stream is being captured into a graph.
+bool is_capturing(c10::Device device);
 
 }  // namespace sparseloom::cuda

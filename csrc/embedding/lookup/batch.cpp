@@ -50,22 +50,13 @@ at::Tensor own_copy(const at::Tensor& tensor, const at::TensorOptions& options) 
   return tensor.to(options, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
 }
 
-IdMode id_mode(const TableConfig& config) {
-  return config.dynamic ? IdMode::Dynamic : config.hashed ? IdMode::Hashed : IdMode::Checked;
-}
-
 }  // namespace
 
 Resolution::Resolution(const Table& table, at::Tensor given, bool may_borrow)
-    : ids(std::move(given)),
-      args{.ids = indices_of(ids),
-           .entries = ids.numel(),
-           .mode = id_mode(table.config()),
-           .table_rows = table.config().vocabulary_size,
-           .has_padding = table.config().padding_id.has_value(),
-           .padding_id = table.config().padding_id.value_or(0)} {
-  if (may_borrow && ids.is_cpu() && ids.dim() == 1 && args.ids.is_64_bit &&
-      args.mode == IdMode::Checked && !args.has_padding) {
+    : ids(std::move(given)), args(resolving(table, ids.numel())) {
+  args.ids = indices_of(ids);
+  if (may_borrow && ids.dim() == 1 && args.ids.is_64_bit && args.mode == IdMode::Checked &&
+      !args.has_padding) {
     rows = ids;
   } else {
     rows = empty_output({ids.numel()}, ids.options().dtype(at::kLong));
@@ -77,52 +68,68 @@ void Resolution::run(std::string_view op) const {
   raise_faults(rows.device(), {op, "ids"}, [&](Fault* fault) {
     ResolveArgs reporting = args;
     reporting.fault = fault;
-    launch(rows.device(), reporting);
+    launch_on_cpu(reporting);
   });
 }
 
-Lookup::Lookup(const Feature& feature, const Table& source, const Bags& bags, RowsNeeded needed)
-    : name(feature.name), table(feature.table) {
+Lookup::Lookup(const Feature& feature, const Table& source, const Bags& bags, RowsNeeded needed,
+               Intake& intake)
+    : name(feature.name),
+      table(feature.table),
+      rows_shape(bags.ids.defined() ? bags.ids.sizes() : at::IntArrayRef()) {
   const std::string op = subject_of(feature);
   check_shapes(op, feature, bags);
-  const at::Device device = source.device();
+  const bool is_differentiable =
+      bags.weights.defined() && (needs_gradient(bags.weights) || needs_composed(bags.weights));
+  const bool is_sequence = feature.max_sequence_length > 0;
   const bool may_borrow = needed == RowsNeeded::AtOnce;
-  // Hashing refuses no id, so it can wait. A sequence needs its rows at once.
-  if (needed == RowsNeeded::Background && source.config().hashed && device.is_cpu() &&
-      feature.max_sequence_length == 0) {
-    entries.rows = pending_hash.emplace(source, own_copy(bags.ids, device)).rows;
+  const Bags plain(bags.ids, bags.offsets, is_differentiable ? at::Tensor() : bags.weights);
+  if (source.device().is_cpu()) {
+    take_in_on_cpu(op, source, plain, may_borrow, needed == RowsNeeded::Background && !is_sequence);
   } else {
-    const Resolution resolution(
-        source, (bags.ids.device() == device ? bags.ids : bags.ids.to(device)).contiguous(),
-        may_borrow);
-    resolution.run(op);
-    entries.rows = resolution.rows;
+    entries = intake.add(op, source, plain);
   }
   if (source.config().dynamic) {
     entries.ids = bags.ids.to(at::kCPU, at::kLong, /*non_blocking=*/false, /*copy=*/!may_borrow)
                       .contiguous()
                       .view(-1);
   }
-  rows_shape = bags.ids.sizes();
 
   if (bags.offsets.defined()) {
-    at::Tensor offsets = own_copy(bags.offsets, entries.rows.options());
-    check_offsets({op, "offsets"}, offsets, bags.ids.numel());
-    std::vector<int64_t> shape = bags.shape.empty() ? std::vector{offsets.numel() - 1} : bags.shape;
-    const at::Tensor weights =
-        bags.weights.defined() ? own_copy(bags.weights, source.math_options()) : at::Tensor();
-    if (needs_gradient(weights) || (weights.defined() && needs_composed(weights))) {
-      differentiable.emplace(entries.rows, std::move(offsets), weights, std::move(shape));
+    std::vector<int64_t> shape = bags.shape.empty() ? std::vector{entries.bags()} : bags.shape;
+    if (is_differentiable) {
+      differentiable.emplace(entries.rows, std::exchange(entries.offsets, {}),
+                             own_copy(bags.weights, source.math_options()), std::move(shape));
     } else if (feature.pooled) {
-      entries.offsets = std::move(offsets);
-      entries.weights = weights;
       rows_shape.assign(shape.begin(), shape.end());
+    } else {
+      entries.offsets.reset();
     }
   }
-  if (feature.max_sequence_length > 0) {
+  if (is_sequence) {
+    intake.launch();
     gather_sequences(feature.max_sequence_length);
   }
   rows_shape.push_back(source.config().dim);
+}
+
+void Lookup::take_in_on_cpu(const std::string& op, const Table& source, const Bags& bags,
+                            bool may_borrow, bool may_wait) {
+  if (may_wait && source.config().hashed) {  // Hashing refuses no id.
+    entries.rows = pending_hash.emplace(source, own_copy(bags.ids, at::Device(at::kCPU))).rows;
+  } else {
+    const Resolution resolution(
+        source, (bags.ids.is_cpu() ? bags.ids : bags.ids.cpu()).contiguous(), may_borrow);
+    resolution.run(op);
+    entries.rows = resolution.rows;
+  }
+  if (bags.offsets.defined()) {
+    entries.offsets = own_copy(bags.offsets, entries.rows.options());
+    check_offsets({op, "offsets"}, entries.offsets, bags.ids.numel());
+  }
+  if (bags.weights.defined()) {
+    entries.weights = own_copy(bags.weights, source.math_options());
+  }
 }
 
 /// Turns the bags into a plain `[bags, length]` gather, padded with entries that have no row.

@@ -3,8 +3,7 @@
 
 #include <sparseloom/bags.h>
 
-#include "csrc/embedding/lookup/lookup_kernel.h"
-#include "csrc/embedding/table/table.h"
+#include "csrc/embedding/lookup/intake.h"
 
 namespace sparseloom {
 
@@ -22,20 +21,22 @@ enum class RowsNeeded {
   Background,  // later, and they may be left for `BackgroundWork` to fill in
 };
 
-/// Turns one feature's ids into rows.
+/// Turns one feature's ids into rows, on the CPU.
 struct Resolution {
   /// With `may_borrow`, ids that are rows as they stand are only checked.
   Resolution(const Table& table, at::Tensor ids, bool may_borrow = false);
   void run(std::string_view op) const;
 
-  at::Tensor ids;  // contiguous, on the table's device
+  at::Tensor ids;  // contiguous
   at::Tensor rows;
   ResolveArgs args;
 };
 
 /// One feature's input, checked. What outlasts the call is copied, so the caller may reuse its own.
 struct Lookup {
-  Lookup(const Feature& feature, const Table& table, const Bags& bags, RowsNeeded needed);
+  /// On a GPU, the entries are there once `intake` is launched.
+  Lookup(const Feature& feature, const Table& table, const Bags& bags, RowsNeeded needed,
+         Intake& intake);
 
   /// The feature's activations, from the `rows_shape` tensor that the kernel gave.
   at::Tensor finish(const at::Tensor& rows, Combiner combiner) const;
@@ -49,6 +50,8 @@ struct Lookup {
   std::optional<Resolution> pending_hash;
 
  private:
+  void take_in_on_cpu(const std::string& op, const Table& source, const Bags& bags, bool may_borrow,
+                      bool may_wait);
   void gather_sequences(int64_t length);
 };
 

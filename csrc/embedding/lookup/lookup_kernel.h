@@ -12,7 +12,8 @@ namespace sparseloom {
 
 enum class IdMode { Checked, Hashed, Dynamic };
 
-/// Turns ids into rows. The ids of a dynamic table all become unknown, for its map to fill in.
+/// On the CPU, turns ids into rows. The ids of a dynamic table all become unknown, for its map to
+/// fill in.
 struct ResolveArgs {
   Indices ids;  // [entries]
   int64_t entries;
@@ -20,7 +21,7 @@ struct ResolveArgs {
   int64_t table_rows;
   bool has_padding;
   int64_t padding_id;
-  int64_t* rows;  // [entries]; on the CPU, null only checks the ids
+  int64_t* rows;  // [entries]; null only checks the ids
   Fault* fault;
 
   SPARSELOOM_HOST_DEVICE bool is_padding(int64_t id) const {
@@ -33,6 +34,21 @@ struct ResolveArgs {
   SPARSELOOM_HOST_DEVICE int64_t hashed_row(int64_t id) const {
     return static_cast<int64_t>(random_bits(0, id) % static_cast<uint64_t>(table_rows));
   }
+};
+
+/// One feature: its ids are resolved, its offsets checked and copied, and its weights copied.
+struct IntakeJob {
+  ResolveArgs ids;
+  CheckOffsetsArgs given_offsets;
+  int64_t* offsets;           // or null
+  const void* given_weights;  // [entries]
+  void* weights;              // or null
+  Dtype weight_dtype;         // Float32 or Float64
+};
+
+/// For a GPU only, where one launch takes in a whole batch.
+struct IntakeArgs {
+  std::span<const IntakeJob> jobs;  // in host memory
 };
 
 struct LookupJob {

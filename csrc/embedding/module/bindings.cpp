@@ -251,8 +251,9 @@ TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
                          bool training) { return to_dict(in_mode(self, training)->dequeue()); })
       .def("clear_queue", method(&EmbeddingImpl::clear_queue))
       .def("apply_gradients",
-           [](const Self& self, const std::vector<double>& rates) {
-             self->module->set_learning_rates(rates);
+           [](const Self& self, const std::vector<double>& rates,
+              const std::optional<at::Tensor>& factor) {
+             self->module->set_learning_rates(rates, factor);
              self->module->apply_gradients();
            })
       .def("refuse_batch",

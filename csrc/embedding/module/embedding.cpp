@@ -181,21 +181,22 @@ double EmbeddingImpl::base_learning_rate(const std::string& name) const {
 }
 
 void EmbeddingImpl::set_learning_rate(const std::string& name, double rate) {
-  engine_->table(name).set_learning_rate(rate);
+  Table::set_learning_rates({&engine_->table(name), 1}, {&rate, 1});
 }
 
-void EmbeddingImpl::set_learning_rates(const std::vector<double>& rates) {
+void EmbeddingImpl::set_learning_rates(const std::vector<double>& rates,
+                                       const std::optional<at::Tensor>& factor) {
   TORCH_CHECK(rates.size() == engine_->tables.size(), "Embedding: rates must have one number for ",
               "each of the ", engine_->tables.size(), " tables, but has ", rates.size());
-  for (size_t i = 0; i < rates.size(); ++i) {
-    engine_->tables[i].set_learning_rate(rates[i]);
-  }
+  Table::set_learning_rates(engine_->tables, rates, factor.value_or(at::Tensor()));
 }
 
 void EmbeddingImpl::scale_learning_rates(double factor) {
-  for (Table& table : engine_->tables) {
-    table.set_learning_rate(factor * optim::learning_rate_of(table.optimizer()));
-  }
+  std::vector<double> rates(engine_->tables.size());
+  std::ranges::transform(engine_->tables, rates.begin(), [&](const Table& table) {
+    return factor * optim::learning_rate_of(table.optimizer());
+  });
+  set_learning_rates(rates);
 }
 
 NamedTensors EmbeddingImpl::state() const {

@@ -111,6 +111,25 @@ std::vector<Table> clone_tables(const EmbeddingEngine& engine) {
   return tables;
 }
 
+void keep_request_for_current_stream(const Request& request) {
+  const auto keep = [](const Entries& entries) {
+    std::ranges::for_each(std::array{entries.rows, entries.offsets, entries.weights},
+                          keep_for_current_stream);
+  };
+  for (const Lookup& lookup : request.batch.lookups) {
+    keep(lookup.entries);
+    if (const std::optional<Bags>& bags = lookup.differentiable) {
+      keep({bags->ids, bags->offsets, bags->weights});
+    }
+  }
+  for (const Fetched& fetched : request.fetched) {
+    keep(fetched.entries);
+  }
+  if (request.keys) {
+    keep_for_current_stream(request.keys->section(0, 0));
+  }
+}
+
 }  // namespace
 
 EmbeddingEngine::EmbeddingEngine(Schema schema, const c10::intrusive_ptr<c10d::ProcessGroup>& group,
@@ -163,7 +182,7 @@ PendingLookup EmbeddingEngine::prefetch(const Features& inputs, bool is_training
   if (trains) {
     waiting.batch.background = std::make_shared<BackgroundWork>(tables, waiting.batch.lookups);
   }
-  return {weak_from_this(), moves_, std::move(waiting)};
+  return {weak_from_this(), moves_, std::move(waiting), StreamMark(variable_.device())};
 }
 
 NamedTensors EmbeddingEngine::finish(PendingLookup& pending, bool is_training) {
@@ -171,6 +190,9 @@ NamedTensors EmbeddingEngine::finish(PendingLookup& pending, bool is_training) {
               "Embedding: a prefetched batch serves once, and only the module that it came from");
   TORCH_CHECK(pending.moves == moves_,
               "Embedding: the tables changed device or dtype after this batch was prefetched");
+  if (pending.prepared.follow()) {
+    keep_request_for_current_stream(*pending.request);
+  }
   return activations_of(*std::exchange(pending.request, std::nullopt), is_training);
 }
 
@@ -232,6 +254,7 @@ Request EmbeddingEngine::request(const Features& inputs, RowsNeeded needed,
 
 Batch EmbeddingEngine::prepare(const Features& inputs, RowsNeeded needed) const {
   Batch batch;
+  Intake intake;
   batch.lookups.reserve(inputs.size());
   for (const auto& [name, bags] : inputs) {
     const auto found = features_.find(name);
@@ -240,8 +263,9 @@ Batch EmbeddingEngine::prepare(const Features& inputs, RowsNeeded needed) const 
     const Table& table = tables[found->second.table];
     // The shards need the rows at once, to ask for them, and again after this call.
     batch.lookups.emplace_back(found->second, table, bags,
-                               table.shard() ? RowsNeeded::Later : needed);
+                               table.shard() ? RowsNeeded::Later : needed, intake);
   }
+  intake.launch();
   return batch;
 }
 

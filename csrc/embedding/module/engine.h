@@ -3,6 +3,7 @@
 
 #include <deque>
 
+#include "csrc/core/streams.h"
 #include "csrc/embedding/module/schema.h"
 #include "csrc/embedding/sharding/shards.h"
 #include "csrc/embedding/table/table_lock.h"
@@ -14,6 +15,7 @@ struct PendingLookup {
   std::weak_ptr<const EmbeddingEngine> engine;
   int64_t moves;
   std::optional<Request> request;  // until it is looked up
+  StreamMark prepared;
 };
 
 /// The autograd graph refers to this, but does not keep it alive. Its caller holds `lock`.

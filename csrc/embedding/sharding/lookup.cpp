@@ -1,8 +1,8 @@
 // Keys travel to the ranks that hold them, and rows travel back.
 #include <ATen/Functions.h>
 
-#include "csrc/core/check.h"
 #include "csrc/core/launch.h"
+#include "csrc/core/streams.h"
 #include "csrc/embedding/sharding/shards.h"
 
 namespace sparseloom {
@@ -11,16 +11,11 @@ namespace {
 /// Fills in the routes, and the entries of what will be fetched.
 void find_routes(Request& request, std::span<const Table> tables, std::span<const Layout> layouts) {
   const std::span<Lookup> lookups = request.batch.lookups;
-  std::vector<std::vector<const Entries*>> features(tables.size());
+  std::vector<TableFeatures> features(tables.size());
   for (const Lookup& lookup : lookups) {
     features[lookup.table].push_back(&lookup.entries);
   }
-  for (size_t table = 0; table < tables.size(); ++table) {
-    const Layout& layout = layouts[table];
-    request.routes.push_back(layout.is_sharded() && !features[table].empty()
-                                 ? route(features[table], layout)
-                                 : Route{.counts = std::vector<int64_t>(layout.ranks)});
-  }
+  request.routes = route(features, layouts);
 
   std::vector<size_t> features_seen(tables.size());
   for (Lookup& lookup : lookups) {
@@ -53,7 +48,7 @@ Request Shards::request(at::Device device, std::span<const Table> tables,
   Request request;
   try {
     request.batch = prepare();
-    check(device);  // A GPU reports bad ids late, and they must not travel.
+    check_stream(device);  // A GPU reports bad ids late, and they must not travel.
     find_routes(request, tables, plan_.layouts);
   } catch (const c10::Error& error) {
     refuse(error.what_without_backtrace());

@@ -50,17 +50,12 @@ Route deduplicate(std::span<const Entries* const> features, bool is_dynamic) {
   return {.keys = keys, .positions = positions.split_with_sizes(sizes)};
 }
 
-}  // namespace
-
-Grouping group_by_owner(const at::Tensor& keys, const Layout& layout) {
+Grouping group_on_host(const at::Tensor& keys, const Layout& layout) {
   if (layout.placement == Placement::Replicated) {
     return {.counts = std::vector(layout.ranks, keys.numel())};
   }
   if (layout.placement == Placement::Whole) {
     return {.counts = all_on_one_rank(keys.numel(), layout)};
-  }
-  if (!keys.is_cpu()) {
-    return group_by_owner_composed(keys, layout);
   }
   Grouping result{.counts = std::vector<int64_t>(layout.ranks)};
   std::vector<int64_t> owners;
@@ -81,19 +76,9 @@ Grouping group_by_owner(const at::Tensor& keys, const Layout& layout) {
   return result;
 }
 
-Grouping group_by_owner_composed(const at::Tensor& keys, const Layout& layout) {
-  const at::Tensor owners = (keys * layout.ranks).floor_divide(layout.units);
-  const at::Tensor order = owners.argsort(/*stable=*/true, 0);
-  const at::Tensor counts = owners.bincount({}, layout.ranks).cpu();
-  return {order, {span_of(counts).begin(), span_of(counts).end()}};
-}
-
-Route route(std::span<const Entries* const> features, const Layout& layout) {
-  if (!layout.is_dynamic && !features.front()->rows.is_cpu()) {
-    return route_composed(features, layout);
-  }
+Route route_on_host(std::span<const Entries* const> features, const Layout& layout) {
   Route result = deduplicate(features, layout.is_dynamic);
-  Grouping grouping = group_by_owner(result.keys, layout);
+  Grouping grouping = group_on_host(result.keys, layout);
   result.counts = std::move(grouping.counts);
   if (!grouping.order.defined()) {
     return result;
@@ -116,20 +101,116 @@ Route route(std::span<const Entries* const> features, const Layout& layout) {
   return result;
 }
 
-Route route_composed(std::span<const Entries* const> features, const Layout& layout) {
-  // With one entry that is sure to be padding, padding sorts first and so gets position kNoRow.
-  std::vector rows{at::full({1}, kNoRow, features.front()->rows.options())};
-  std::vector<int64_t> sizes;
-  for (const Entries* feature : features) {
-    sizes.push_back(rows.emplace_back(feature->rows).numel());
+template <typename T>
+std::vector<T> pick(std::span<const T> all, std::span<const size_t> positions) {
+  std::vector<T> picked;
+  std::ranges::transform(positions, std::back_inserter(picked), [&](size_t i) { return all[i]; });
+  return picked;
+}
+
+}  // namespace
+
+std::vector<Grouping> group_by_owner(std::span<const at::Tensor> keys,
+                                     std::span<const Layout> layouts) {
+  std::vector<Grouping> groupings(keys.size());
+  std::vector<size_t> on_gpu;
+  for (size_t table = 0; table < keys.size(); ++table) {
+    if (!keys[table].defined()) {
+      continue;
+    }
+    if (keys[table].is_cpu() || layouts[table].placement != Placement::Rows) {
+      groupings[table] = group_on_host(keys[table], layouts[table]);
+    } else {
+      on_gpu.push_back(table);
+    }
   }
+  if (!on_gpu.empty()) {
+    auto counts = count_by_owner_composed(pick(keys, on_gpu), pick(layouts, on_gpu));
+    for (size_t i = 0; i < on_gpu.size(); ++i) {
+      groupings[on_gpu[i]].counts = std::move(counts[i]);
+    }
+  }
+  return groupings;
+}
+
+std::vector<std::vector<int64_t>> count_by_owner_composed(std::span<const at::Tensor> keys,
+                                                          std::span<const Layout> layouts) {
+  std::vector<at::Tensor> starts;
+  for (size_t table = 0; table < keys.size(); ++table) {
+    const auto [ranks, units] = std::pair(layouts[table].ranks, layouts[table].units);
+    const at::Tensor firsts =
+        at::arange(ranks - 1, ranks * (units + 1), units, keys[table].options())
+            .floor_divide_(ranks);
+    starts.push_back(at::searchsorted(keys[table], firsts));
+  }
+  std::vector<std::vector<int64_t>> counts;
+  for (const at::Tensor& of_table : at::stack(starts).cpu().diff().unbind()) {
+    counts.emplace_back(span_of(of_table).begin(), span_of(of_table).end());
+  }
+  return counts;
+}
+
+std::vector<Route> route(std::span<const TableFeatures> features, std::span<const Layout> layouts) {
+  std::vector<Route> routes(features.size());
+  std::vector<size_t> on_gpu;
+  for (size_t table = 0; table < features.size(); ++table) {
+    const Layout& layout = layouts[table];
+    if (!layout.is_sharded() || features[table].empty()) {
+      routes[table].counts.resize(layout.ranks);
+    } else if (layout.is_dynamic || features[table].front()->rows.is_cpu()) {
+      routes[table] = route_on_host(features[table], layout);
+    } else {
+      on_gpu.push_back(table);
+    }
+  }
+  if (on_gpu.empty()) {
+    return routes;
+  }
+  const std::vector<Layout> own_layouts = pick(layouts, on_gpu);
+  std::vector<Route> found = route_composed(pick(features, on_gpu), own_layouts);
+  std::vector<at::Tensor> keys(found.size());
+  std::ranges::transform(found, keys.begin(), &Route::keys);
+  for (size_t i = 0; Grouping& grouping : group_by_owner(keys, own_layouts)) {
+    found[i].counts = std::move(grouping.counts);
+    routes[on_gpu[i]] = std::move(found[i]);
+    ++i;
+  }
+  return routes;
+}
+
+// All tables are sorted together. Each has a range of keys of its own, which starts with one for
+// padding. That key is always there, so it is what comes just before position 0.
+std::vector<Route> route_composed(std::span<const TableFeatures> features,
+                                  std::span<const Layout> layouts) {
+  const at::TensorOptions options = features.front().front()->rows.options();
+  std::vector<at::Tensor> paddings;
+  std::vector<at::Tensor> parts;
+  std::vector<int64_t> bases{-kNoRow};
+  for (size_t table = 0; table < features.size(); ++table) {
+    paddings.push_back(at::full({1}, bases[table] + kNoRow, options));
+    for (const Entries* feature : features[table]) {
+      parts.push_back(feature->rows + bases[table]);
+    }
+    bases.push_back(bases[table] + layouts[table].units - kNoRow);
+  }
+  parts.push_back(at::cat(paddings));
   const auto [sorted, inverse] =
-      at::_unique(at::cat(rows), /*sorted=*/true, /*return_inverse=*/true);
-  const at::Tensor keys = sorted.slice(0, 1);
-  return {keys,
-          layout.placement == Placement::Whole ? all_on_one_rank(keys.numel(), layout)
-                                               : group_by_owner_composed(keys, layout).counts,
-          (inverse.slice(0, 1) + kNoRow).split_with_sizes(sizes)};
+      at::_unique(at::cat(parts), /*sorted=*/true, /*return_inverse=*/true);
+  const at::Tensor starts = inverse.slice(0, -std::ssize(paddings)).cpu();
+
+  std::vector<Route> routes(features.size());
+  int64_t next = 0;
+  for (size_t table = 0; table < features.size(); ++table) {
+    const int64_t first = span_of(starts)[table] - kNoRow;
+    const int64_t end = table + 1 < features.size() ? span_of(starts)[table + 1] : sorted.numel();
+    routes[table].keys = sorted.slice(0, first, end) - bases[table];
+    for (const Entries* feature : features[table]) {
+      const int64_t count = feature->rows.numel();
+      routes[table].positions.push_back(
+          inverse.narrow(0, std::exchange(next, next + count), count) - first);
+    }
+  }
+  return routes;
 }
 
 }  // namespace sparseloom

@@ -14,9 +14,13 @@ struct Grouping {
   std::vector<int64_t> counts;  // for each rank
 };
 
-Grouping group_by_owner(const at::Tensor& keys, const Layout& layout);
-/// For a table that is split by rows and not dynamic.
-Grouping group_by_owner_composed(const at::Tensor& keys, const Layout& layout);
+/// For each table. Keys may be undefined, and those on a GPU must ascend. It waits for that once.
+std::vector<Grouping> group_by_owner(std::span<const at::Tensor> keys,
+                                     std::span<const Layout> layouts);
+/// For tables that are split by rows and not dynamic: how many of each one's ascending keys each
+/// rank holds.
+std::vector<std::vector<int64_t>> count_by_owner_composed(std::span<const at::Tensor> keys,
+                                                          std::span<const Layout> layouts);
 
 /// What one batch needs of one sharded table.
 struct Route {
@@ -25,9 +29,13 @@ struct Route {
   std::vector<at::Tensor> positions;  // for each feature, where in `keys` each entry is, or kNoRow
 };
 
-/// Takes at least one feature. The results are on the CPU if the table is dynamic.
-Route route(std::span<const Entries* const> features, const Layout& layout);
-/// For a table that is not dynamic.
-Route route_composed(std::span<const Entries* const> features, const Layout& layout);
+using TableFeatures = std::vector<const Entries*>;
+
+/// For each table. A dynamic table's results are on the CPU. The number of waits for a GPU does not
+/// grow with the other tables.
+std::vector<Route> route(std::span<const TableFeatures> features, std::span<const Layout> layouts);
+/// For tables that are not dynamic, and have features. It leaves out the counts.
+std::vector<Route> route_composed(std::span<const TableFeatures> features,
+                                  std::span<const Layout> layouts);
 
 }  // namespace sparseloom

@@ -88,13 +88,14 @@ std::vector<int64_t> Shards::deliver(Call call, std::span<const Table> tables, G
   std::vector<Header> to_each(
       ranks, {std::vector(tables.size(), kNoGradient), sends_any, handover.overflowed,
               handover.factor, call == Call::Update ? hash_settings(tables) : 0});
-  std::vector<Grouping> groupings(tables.size());
+  std::vector<at::Tensor> keys(tables.size());
+  std::ranges::transform(handover.by_table, keys.begin(), [](const std::optional<Piece>& piece) {
+    return piece ? keys_of(*piece) : at::Tensor();
+  });
+  const std::vector<Grouping> groupings = group_by_owner(keys, plan_.layouts);
   for (size_t table = 0; table < tables.size(); ++table) {
-    if (const std::optional<Piece>& piece = handover.by_table[table]) {
-      groupings[table] = group_by_owner(keys_of(*piece), plan_.layouts[table]);
-      for (int64_t rank = 0; rank < ranks; ++rank) {
-        to_each[rank].counts[table] = groupings[table].counts[rank];
-      }
+    for (int64_t rank = 0; keys[table].defined() && rank < ranks; ++rank) {
+      to_each[rank].counts[table] = groupings[table].counts[rank];
     }
   }
   const std::vector<Header> from_each = roll_call(call, to_each);
@@ -186,11 +187,12 @@ void Shards::clamp_gradients(std::span<const Table> tables, Gradients& gradients
                              const at::Tensor& variable, optim::Interval range) {
   deliver(Call::Clamp, tables, gradients, variable);  // The update refuses an overflow.
   std::vector<Pieces> by_table = inbox_by_table();
+  merge_pieces(tables, by_table);
   for (const Delivery& first : std::exchange(inbox_, {})) {
     // The sum goes on under the name of its first sender, who is the same for every rank.
-    if (Pieces pieces = std::exchange(by_table[first.table], {}); !pieces.empty()) {
-      inbox_.push_back({first.sender, first.table,
-                        merged_and_clamped(tables[first.table], std::move(pieces), range)});
+    for (Piece& piece : std::exchange(by_table[first.table], {})) {
+      piece.values.clamp_(range.low, range.high);
+      inbox_.push_back({first.sender, first.table, std::move(piece)});
     }
   }
 }

@@ -68,8 +68,8 @@ Table::Table(TableConfig config, int64_t seed, std::optional<Shard> shard)
   };
   seed_ = scalar("seed", seed);
   step_ = scalar("step", 0);
-  rate_on_device_ = optim::learning_rate_of(optimizer());
-  learning_rate_ = at::full({}, rate_on_device_, at::kDouble);
+  rate_ = optim::learning_rate_of(optimizer());
+  learning_rate_ = at::full({}, rate_, at::kDouble);
 
   const TableMemory memory = allocate("weight", {allocated_rows, config_.dim},
                                       at::device(place_for(at::kMeta)).dtype(config_.dtype));
@@ -214,12 +214,33 @@ bool Table::updates_every_row() const {
       optimizer());
 }
 
-void Table::set_learning_rate(double rate) {
-  TORCH_CHECK(std::isfinite(rate) && rate >= 0, "table \"", config_.name,
-              "\": learning_rate must be finite and at least 0, but is ", rate);
-  if (rate != rate_on_device_) {
-    learning_rate_.fill_(rate);
-    rate_on_device_ = rate;
+void Table::set_learning_rates(std::span<Table> tables, std::span<const double> rates,
+                               const at::Tensor& factor) {
+  for (size_t i = 0; i < tables.size(); ++i) {
+    TORCH_CHECK(std::isfinite(rates[i]) && rates[i] >= 0, "table \"", tables[i].config_.name,
+                "\": learning_rate must be finite and at least 0, but is ", rates[i]);
+  }
+  std::vector<at::Tensor> on_gpu;
+  std::vector<at::Scalar> values;
+  for (size_t i = 0; i < tables.size(); ++i) {
+    Table& table = tables[i];
+    const bool had_factor = std::exchange(table.rate_has_factor_, factor.defined());
+    if (std::exchange(table.rate_, rates[i]) == rates[i] && !had_factor && !factor.defined()) {
+      continue;
+    }
+    if (table.learning_rate_.is_cpu()) {
+      table.learning_rate_.fill_(rates[i] * (factor.defined() ? factor.item<double>() : 1));
+    } else {
+      on_gpu.push_back(table.learning_rate_);
+      values.emplace_back(rates[i]);
+    }
+  }
+  if (!on_gpu.empty()) {
+    at::_foreach_zero_(on_gpu);
+    at::_foreach_add_(on_gpu, values);
+    if (factor.defined()) {
+      at::_foreach_mul_(on_gpu, factor.reshape({}).to(on_gpu.front().options()));
+    }
   }
 }
 

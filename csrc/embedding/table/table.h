@@ -66,12 +66,14 @@ class Table {
   at::Tensor held_weights() const { return weights().narrow(0, 0, rows()).detach(); }
   bool updates_every_row() const;
   int64_t step_count() const { return step_.item<int64_t>(); }
-  double learning_rate() const { return rate_on_device_; }
+  double learning_rate() const { return rate_; }
 
   /// Forgets all training, and takes the initializer's values under another seed.
   void restart(int64_t seed);
   void set_frozen(bool frozen);
-  void set_learning_rate(double rate);
+  /// One for each table, in a few launches for all. A `factor` on the device multiplies them there.
+  static void set_learning_rates(std::span<Table> tables, std::span<const double> rates,
+                                 const at::Tensor& factor = {});
   /// For an update, which this announces to autograd.
   TableView view_for_update();
 
@@ -123,7 +125,8 @@ class Table {
   at::Tensor step_;            // on the device, like the rate, so that a step can be captured
   at::Tensor learning_rate_;
   at::Tensor seed_;  // in host memory
-  double rate_on_device_;
+  double rate_;
+  bool rate_has_factor_ = false;  // by which `learning_rate_` differs from it
   std::optional<IdMap> map_;
   int64_t map_version_ = 0;
 };

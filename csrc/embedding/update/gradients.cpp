@@ -3,6 +3,8 @@
 #include <ATen/Functions.h>
 #include <ATen/Parallel.h>
 
+#include <ranges>
+
 #include "csrc/core/check.h"
 #include "csrc/core/launch.h"
 #include "csrc/embedding/update/collect_kernel.h"
@@ -11,8 +13,7 @@
 namespace sparseloom {
 namespace {
 
-/// Too small to change a norm, and a power of two that any loss scale divides exactly.
-constexpr double kProbe = 0x1p-24;
+constexpr double kProbe = Probe::kUnit;
 /// Every so many passes the collected gradients are merged, which bounds their memory.
 constexpr int64_t kPassesPerMerge = 16;
 /// A loop may skip its first few steps, but not so many.
@@ -32,6 +33,8 @@ std::vector<GradientSource> sources_of(const Pieces& pieces) {
               "Embedding: one step must look up fewer than 2^31 ids in a table");
   return sources;
 }
+
+Probe probe_in(const at::Tensor& number) { return {dtype_of(number), output_of(number)}; }
 
 void reset_probe(const at::Tensor& probe) {
   const at::Tensor overflow = probe.isfinite().logical_not();
@@ -53,8 +56,25 @@ at::Tensor as_rows(const at::Tensor& gradient, int64_t count, int64_t dim) {
              : at::empty({count, dim}, rows.options()).copy_(rows);
 }
 
-/// One entry for each distinct id. Unless `is_exact`, a GPU pads with zeros and does not wait.
-Piece merged(const Table& table, Pieces pieces, const Groups* groups, bool is_exact) {
+/// One entry for each distinct id, and then padding, since only the device knows their number.
+struct Merged {
+  Piece piece;
+  at::Tensor count;
+  at::Tensor ids;  // these two are by a dynamic table's stand-ins for rows
+  at::Tensor sightings;
+
+  Piece first(int64_t entries) const {
+    const at::Tensor rows = piece.entries.rows.narrow(0, 0, entries);
+    const auto pick = [&](const at::Tensor& all) {
+      return all.defined() ? all.index_select(0, rows.cpu()) : all;
+    };
+    return {{.rows = rows, .ids = pick(ids), .sightings = pick(sightings)},
+            piece.values.narrow(0, 0, entries)};
+  }
+};
+
+/// The count is undefined if there is no padding. A GPU pads with zeros.
+Merged merged(const Table& table, Pieces pieces, const Groups* groups) {
   int64_t limit = table.config().vocabulary_size;
   at::Tensor ids;
   at::Tensor sightings;
@@ -82,7 +102,7 @@ Piece merged(const Table& table, Pieces pieces, const Groups* groups, bool is_ex
   const std::vector<GradientSource> sources = sources_of(pieces);
   const TableGradient gradient{sources, limit, table.config().dim, groups};
   if (table.device().is_cpu() && !ids.defined() && gradient.is_merged()) {
-    return std::move(pieces.front());
+    return {std::move(pieces.front())};
   }
   const int64_t capacity = std::min(gradient.entries(), limit);
   at::Tensor sums = empty_output({capacity, gradient.dim}, table.math_options());
@@ -91,30 +111,41 @@ Piece merged(const Table& table, Pieces pieces, const Groups* groups, bool is_ex
   launch(table.device(),
          RowSumsArgs{gradient, dtype_of(sums), capacity, rows.mutable_data_ptr<int64_t>(),
                      output_of(sums), count.mutable_data_ptr<int64_t>()});
-  if (is_exact || count.is_cpu()) {
-    rows = rows.narrow(0, 0, count.item<int64_t>());
-    sums = sums.narrow(0, 0, rows.numel());
-  }
-  Piece result{{.rows = rows}, sums};
-  if (is_exact && ids.defined()) {
-    result.entries.ids = ids.index_select(0, rows.cpu());
-    result.entries.sightings = sightings.index_select(0, rows.cpu());
-  }
-  return result;
+  const Merged padded{{{.rows = rows}, sums}, count, ids, sightings};
+  return count.is_cpu() ? Merged{padded.first(count.item<int64_t>())} : padded;
 }
 
 }  // namespace
 
 at::Tensor merged_norm(const Table& table, const Pieces& pieces, double p, const Groups* groups) {
-  const at::Tensor sums = merged(table, pieces, groups, /*is_exact=*/false).values;
+  const at::Tensor sums = merged(table, pieces, groups).piece.values;
   return sums.numel() > 0 ? at::linalg_vector_norm(sums, p) : at::zeros({}, sums.options());
 }
 
-Piece merged_and_clamped(const Table& table, Pieces pieces, optim::Interval range,
-                         const Groups* groups) {
-  Piece piece = merged(table, std::move(pieces), groups, /*is_exact=*/true);
-  piece.values.clamp_(range.low, range.high);
-  return piece;
+void merge_pieces(std::span<const Table> tables, std::span<Pieces> by_table,
+                  BackgroundWork* background) {
+  std::vector<std::pair<size_t, Merged>> padded;
+  std::vector<at::Tensor> counts;
+  for (size_t table = 0; table < tables.size(); ++table) {
+    if (Pieces& pieces = by_table[table]; !pieces.empty()) {
+      const Groups* groups =
+          background != nullptr ? background->groups_of(table, pieces.size()) : nullptr;
+      Merged result = merged(tables[table], pieces, groups);
+      pieces = {result.piece};
+      if (result.count.defined()) {
+        counts.push_back(result.count);
+        padded.emplace_back(table, std::move(result));
+      }
+    }
+  }
+  if (padded.empty()) {
+    return;
+  }
+  const at::Tensor on_host = at::stack(counts).cpu();
+  for (const int64_t* count = on_host.const_data_ptr<int64_t>();
+       const auto& [table, result] : padded) {
+    by_table[table] = {result.first(*count++)};
+  }
 }
 
 void move_to_table(Piece& piece, const Table& table) {
@@ -174,24 +205,18 @@ void Gradients::collect(const at::Tensor& variable, const Batch& batch,
   follow_variable(variable);
   refuse_neglect();
   refuse_endless_growth();
-  at::Tensor overflow = copy_pieces(variable, batch, upstream);
-  if (passes_ > 0) {
-    overflow = overflow.logical_or(variable.grad().isinf());
-  }
   if (!variable.grad().defined()) {
     variable.mutable_grad() = at::empty_like(variable);
   }
-  variable.grad().fill_(kProbe);
-  if (!overflow.is_cpu() || *overflow.const_data_ptr<bool>()) {
-    variable.grad().masked_fill_(overflow, INFINITY);
+  if (is_empty()) {
+    variable.grad().fill_(kProbe);
   }
+  copy_pieces(variable.grad(), batch, upstream);
   variable_version_ = variable._version();
 
   background_ = ++passes_ == 1 ? batch.background : nullptr;
-  for (size_t table = 0; table < tables_.size() && passes_ % kPassesPerMerge == 0; ++table) {
-    if (!by_table_[table].empty()) {
-      by_table_[table] = {merged(tables_[table], by_table_[table], nullptr, /*is_exact=*/true)};
-    }
+  if (passes_ % kPassesPerMerge == 0) {
+    merge_pieces(tables_, by_table_);
   }
 }
 
@@ -233,8 +258,8 @@ void Gradients::refuse_endless_growth() const {
   }
 }
 
-at::Tensor Gradients::copy_pieces(const at::Tensor& variable, const Batch& batch,
-                                  std::span<const at::Tensor> upstream) {
+void Gradients::copy_pieces(const at::Tensor& probe, const Batch& batch,
+                            std::span<const at::Tensor> upstream) {
   std::unordered_map<at::Device, std::vector<CollectJob>> jobs;
   Presums presums;
   std::vector<at::Tensor> strided;
@@ -266,54 +291,67 @@ at::Tensor Gradients::copy_pieces(const at::Tensor& variable, const Batch& batch
                                     room / most_terms, output_of(values)});
     pieces.emplace_back(lookup.table, Piece{lookup.entries, values});
   }
-  at::Tensor overflow = at::zeros({}, variable.options().dtype(at::kBool));
   for (const auto& [device, on_device] : jobs) {
-    const at::Tensor flag = overflow.to(device);
-    launch(device, CollectArgs{on_device, flag.mutable_data_ptr<bool>()});
-    overflow = flag.to(variable.device());
+    const at::Tensor number = probe.to(device);
+    launch(device, CollectArgs{on_device, probe_in(number)});
+    if (!number.is_same(probe)) {
+      probe.copy_(number);
+    }
   }
-  presums.launch(overflow);
+  if (presums.launch()) {
+    probe.fill_(INFINITY);
+  }
   for (auto& [table, piece] : pieces) {
     by_table_[table].push_back(std::move(piece));
   }
-  return overflow;
+}
+
+bool Gradients::may_be_rescaled(const at::Tensor& variable) {
+  const at::Tensor& probe = variable.grad();
+  // A GPU is not asked for the number. There, zeroing it leaves gradients of zero.
+  if (is_empty() || (probe.defined() && !probe.is_cpu())) {
+    return !is_empty();
+  }
+  const double known = probe.defined() ? probe.item<double>() : 0;
+  if (known == 0) {
+    was_passed_over_ = true;
+    forget();
+  }
+  return known != 0 && known != kProbe;
+}
+
+void Gradients::rescale(const at::Tensor& variable, const at::Tensor& probe,
+                        std::span<const Pieces> by_table, Fault* fault) const {
+  std::unordered_map<at::Device, std::vector<RescaleJob>> jobs{{probe.device(), {}}};
+  const auto add = [&](const at::Tensor& values) {
+    jobs[values.device()].push_back({dtype_of(values), output_of(values), values.numel()});
+  };
+  for (const Piece& piece : std::views::join(by_table)) {
+    add(piece.values);
+  }
+  if (factor_since_handover_.defined()) {
+    add(factor_since_handover_);
+  }
+  // If a dense optimizer has stepped the variable, Nesterov SGD has added its momentum to the
+  // gradient.
+  const double most = variable._version() != variable_version_ ? 1 : INFINITY;
+  for (const auto& [device, on_device] : jobs) {
+    const at::Tensor number = probe.to(device);
+    launch(device, RescaleArgs{on_device, probe_in(number), most,
+                               device == probe.device() ? fault : nullptr});
+  }
 }
 
 void Gradients::follow_variable(const at::Tensor& variable) {
-  if (is_empty()) {
-    return;
+  if (may_be_rescaled(variable)) {
+    rescale(variable, variable.grad(), by_table_, /*fault=*/nullptr);
+    reset_probe(variable.grad());
   }
-  const at::Tensor& probe = variable.grad();
-  // A GPU is not asked for the number. There, zeroing it leaves gradients of zero.
-  const bool is_known = !probe.defined() || probe.is_cpu();
-  const double known = probe.defined() && is_known ? probe.item<double>() : 0;
-  if (is_known && known == 0) {
-    was_passed_over_ = true;
-    forget();
-    return;
-  }
-  if (known == kProbe) {
-    return;
-  }
-  const at::Tensor factor = (probe / kProbe).nan_to_num(0, 0, 0).squeeze();
-  if (variable._version() != variable_version_) {
-    // A dense optimizer has stepped the variable. Nesterov SGD adds its momentum to the gradient.
-    factor.clamp_max_(1);
-  }
-  for (const Pieces& pieces : by_table_) {
-    for (const Piece& piece : pieces) {
-      piece.values.mul_(factor.is_cpu() ? factor : factor.to(piece.values.device()));
-    }
-  }
-  if (factor_since_handover_.defined()) {
-    factor_since_handover_.mul_(factor);
-  }
-  reset_probe(probe);
 }
 
 void Gradients::apply(const at::Tensor& variable) {
   const std::lock_guard lock(mutex_);
-  follow_variable(variable);
+  const bool rescales = may_be_rescaled(variable);
   // Whether the step is taken or refused, the next one starts afresh.
   const at::Tensor probe = std::exchange(variable.mutable_grad(), {});
   if (is_empty()) {
@@ -322,9 +360,10 @@ void Gradients::apply(const at::Tensor& variable) {
   const std::shared_ptr<BackgroundWork> background = background_;
   std::vector<Pieces> by_table = std::exchange(by_table_, std::vector<Pieces>(tables_.size()));
   forget();
-  raise_faults(probe.device(), {"Embedding.apply_gradients", "the gradient"}, [&](Fault* fault) {
-    launch(probe.device(), CheckFiniteArgs{dtype_of(probe), input_of(probe), fault});
-  });
+  if (rescales) {
+    raise_faults(probe.device(), {"Embedding.apply_gradients", "the gradient"},
+                 [&](Fault* fault) { rescale(variable, probe, by_table, fault); });
+  }
   update_tables(tables_, std::move(by_table), variable.device(), background.get());
 }
 
@@ -339,12 +378,10 @@ void Gradients::scale(const at::Tensor& variable, const at::Tensor& factor) {
 void Gradients::clamp(const at::Tensor& variable, optim::Interval range) {
   const std::lock_guard lock(mutex_);
   follow_variable(variable);
-  for (size_t table = 0; table < tables_.size(); ++table) {
-    if (Pieces& pieces = by_table_[table]; !pieces.empty()) {
-      pieces = {merged_and_clamped(tables_[table], pieces, range, groups_of(table))};
-    }
+  merge_pieces(tables_, by_table_, std::exchange(background_, nullptr).get());
+  for (const Piece& piece : std::views::join(by_table_)) {
+    piece.values.clamp_(range.low, range.high);
   }
-  background_.reset();
 }
 
 void Gradients::move_to_tables(const at::Tensor& variable) {
@@ -385,15 +422,12 @@ Gradients::Handover Gradients::hand_over(const at::Tensor& variable, int64_t div
   if (is_empty()) {
     return handover;
   }
+  merge_pieces(tables_, by_table_, std::exchange(background_, nullptr).get());
   for (size_t table = 0; table < tables_.size(); ++table) {
-    if (!by_table_[table].empty()) {
-      const Groups* groups = groups_of(table);
-      handover.by_table[table] =
-          merged(tables_[table], std::exchange(by_table_[table], {}), groups, /*is_exact=*/true);
-      handover.by_table[table]->values.div_(divisor);
+    for (Piece& piece : std::exchange(by_table_[table], {})) {
+      handover.by_table[table].emplace(std::move(piece)).values.div_(divisor);
     }
   }
-  background_.reset();
   handover.overflowed = !std::isfinite(variable.grad().item<double>());
   const at::Tensor factor = std::exchange(factor_since_handover_, at::ones({}, variable.options()));
   handover.factor = factor.defined() ? factor.item<double>() : 0;

@@ -23,9 +23,10 @@ using Pieces = std::vector<Piece>;
 at::Tensor merged_norm(const Table& table, const Pieces& pieces, double p,
                        const Groups* groups = nullptr);
 
-/// A table's gradient with the entries of each row merged, and then clamped.
-Piece merged_and_clamped(const Table& table, Pieces pieces, optim::Interval range,
-                         const Groups* groups = nullptr);
+/// Leaves each table that has pieces with one, which has an entry for each distinct id. It waits
+/// for a GPU once. `background` may have the groups.
+void merge_pieces(std::span<const Table> tables, std::span<Pieces> by_table,
+                  BackgroundWork* background = nullptr);
 
 /// Gives a piece the device and the math type that its table now has.
 void move_to_table(Piece& piece, const Table& table);
@@ -77,9 +78,13 @@ class Gradients {
  private:
   void refuse_neglect();
   void refuse_endless_growth() const;
-  /// Returns whether they overflowed, on the variable's device.
-  at::Tensor copy_pieces(const at::Tensor& variable, const Batch& batch,
-                         std::span<const at::Tensor> upstream);
+  /// Makes `probe`, the variable's gradient, infinite if they overflow.
+  void copy_pieces(const at::Tensor& probe, const Batch& batch,
+                   std::span<const at::Tensor> upstream);
+  /// Whether the probe may have gained a factor. If it is known to be gone, so are the pieces.
+  bool may_be_rescaled(const at::Tensor& variable);
+  void rescale(const at::Tensor& variable, const at::Tensor& probe,
+               std::span<const Pieces> by_table, Fault* fault) const;
   void follow_variable(const at::Tensor& variable);
   const Groups* groups_of(size_t table) const;
   void forget();

@@ -50,15 +50,12 @@ void Presums::add(const Table& table, Entries& entries, at::Tensor& values, doub
   results_.push_back({merged, sums, &entries, &values});
 }
 
-void Presums::launch(at::Tensor& overflow) {
+bool Presums::launch() {
   if (jobs_.empty()) {
-    return;
+    return false;
   }
   bool has_overflowed = false;
   launch_on_cpu(PresumArgs{jobs_, &has_overflowed});
-  if (has_overflowed) {
-    overflow.fill_(true);
-  }
   for (size_t i = 0; i < jobs_.size(); ++i) {
     auto& [entries, sums, given_entries, given_values] = results_[i];
     // Not `narrow`, whose views would be a noticeable part of a small step.
@@ -71,6 +68,7 @@ void Presums::launch(at::Tensor& overflow) {
     *given_entries = std::move(entries);
     *given_values = std::move(sums);
   }
+  return has_overflowed;
 }
 
 }  // namespace sparseloom

@@ -13,7 +13,8 @@ class Presums {
 
   /// `launch` turns `entries` and `values`, which must live until then, into their merged form.
   void add(const Table& table, Entries& entries, at::Tensor& values, double room);
-  void launch(at::Tensor& overflow);
+  /// Returns whether a sum overflowed.
+  bool launch();
 
  private:
   struct Result {

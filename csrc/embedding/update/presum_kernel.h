@@ -23,7 +23,7 @@ struct PresumJob {
   int64_t count = 0;   // of the outputs
 };
 
-/// For the CPU only. Sets `overflow` as `CollectArgs` does.
+/// For the CPU only. Sets `overflow` if a sum is NaN or too large, and leaves zeros then.
 struct PresumArgs {
   std::span<PresumJob> jobs;
   bool* overflow;

@@ -92,16 +92,4 @@ struct RowSumsArgs {
   int64_t* count;
 };
 
-/// Reports a fault unless one number is finite. On CUDA, that blocks the update behind it.
-struct CheckFiniteArgs {
-  Dtype dtype;  // Float32 or Float64
-  const void* value;
-  Fault* fault;
-
-  SPARSELOOM_HOST_DEVICE bool holds() const {
-    return dtype == Dtype::Float64 ? std::isfinite(*static_cast<const double*>(value))
-                                   : std::isfinite(*static_cast<const float*>(value));
-  }
-};
-
 }  // namespace sparseloom

@@ -142,8 +142,10 @@ class EmbeddingImpl : public torch::nn::Module {
   /// The rate that the table's optimizer was configured with.
   double base_learning_rate(const std::string& name) const;
   void set_learning_rate(const std::string& name, double rate);
-  /// One for each table, in the order of `table_names`.
-  void set_learning_rates(const std::vector<double>& rates);
+  /// One for each table, in the order of `table_names`. If there is a `factor`, the GPU multiplies
+  /// them by that number, and reads it anew whenever a captured step is replayed.
+  void set_learning_rates(const std::vector<double>& rates,
+                          const std::optional<at::Tensor>& factor = {});
   /// Sets every table's rate to `factor` times its base rate, for schedules.
   void scale_learning_rates(double factor);
 

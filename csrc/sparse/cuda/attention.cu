@@ -54,6 +54,7 @@ struct Attention {
   static constexpr int kEntries = Form::kIsLight ? 4 : 2;
   template <typename Form>
   static constexpr int kResidentRows = 2;
+  static constexpr Join kJoin = Join::Once;
   AttentionArgs args;
 
   template <typename Gather>
@@ -93,14 +94,20 @@ struct Attention {
     }
 
     const auto team = gather.team();
-    const M shift = softmax_shift(team.reduce(largest, Max()));
-    const M decay = std::exp(largest - shift);
-    total = team.reduce(total * decay, Sum());
-    const M factor = total == 0 ? 0 : 1 / total;
-    gather.store_row(args.out, inputs.value_dim, sums, decay * factor);
+    SoftmaxSums<M, 1 + Gather::kPack> row{largest, {total}};
+#pragma unroll
+    for (int j = 0; j < Gather::kPack; ++j) {
+      row.sums[1 + j] = sums[j];
+    }
+    row = row.merged(team);
+    if (!row.join(team)) {
+      return;
+    }
+    const M factor = row.sums[0] == 0 ? 0 : 1 / row.sums[0];
+    gather.store_row(args.out, inputs.value_dim, &row.sums[1], factor);
     if (gather.has_vector() && gather.leads_head() && team.slice() == 0) {
       const int64_t place = gather.row() * 2 * inputs.heads + gather.head();
-      write<M>(args.normalizers, place, shift);
+      write<M>(args.normalizers, place, softmax_shift(row.largest));
       write<M>(args.normalizers, place + inputs.heads, factor);
     }
   }
@@ -112,6 +119,7 @@ struct MeanGradients {
   static constexpr int kEntries = 1;
   template <typename Form>
   static constexpr int kResidentRows = 4;
+  static constexpr Join kJoin = Join::Nothing;
   AttentionBackwardArgs args;
   void* mean_grads;
 
@@ -131,6 +139,7 @@ struct AttentionBackward {
   static constexpr int kEntries = Form::kIsHeavy ? 1 : 2;
   template <typename Form>
   static constexpr int kResidentRows = 2;
+  static constexpr Join kJoin = Join::Once;
   AttentionBackwardArgs args;
   const void* mean_grads;
   void* grad_scores;
@@ -171,8 +180,8 @@ struct AttentionBackward {
         gather.template store<T>(args.grad_bias, places, grads);
       }
     }
-    gather.store_row(args.grad_k, inputs.key_dim, grad_k, static_cast<M>(inputs.scale));
-    gather.store_row(args.grad_v, inputs.value_dim, grad_v);
+    gather.store_total(args.grad_k, inputs.key_dim, grad_k, static_cast<M>(inputs.scale));
+    gather.store_total(args.grad_v, inputs.value_dim, grad_v, 1, /*slot=*/1);
   }
 };
 

@@ -8,6 +8,7 @@ namespace {
 
 template <typename T>
 struct EdgeScores {
+  static constexpr Join kJoin = Join::Nothing;
   EdgeScoresArgs args;
 
   template <bool is_block>

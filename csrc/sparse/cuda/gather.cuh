@@ -189,17 +189,22 @@ class Gather {
     }
   }
 
-  /// Writes the total of all slices' `factor * sums` to `out[row]`. All teams must call this.
-  __device__ void store_row(void* out, int64_t dim, Features sums, M factor = 1) const {
-#pragma unroll
-    for (int j = 0; j < kPack; ++j) {
-      sums[j] *= factor;
-    }
+  /// Writes the total of all slices' `factor * sums` to `out[row]`. All teams must call this. An
+  /// op's second output needs `slot` 1.
+  __device__ void store_total(void* out, int64_t dim, Features sums, M factor = 1,
+                              int slot = 0) const {
     sums = team_.reduce(sums, Sum());
+    if (team_.join_sums(sums, slot)) {
+      store_row(out, dim, sums.data(), factor);
+    }
+  }
+
+  /// The same for sums that are totals already.
+  __device__ void store_row(void* out, int64_t dim, const M* sums, M factor) const {
     Pack<T, kPack> totals;
 #pragma unroll
     for (int j = 0; j < kPack; ++j) {
-      totals[j] = static_cast<T>(sums[j]);
+      totals[j] = static_cast<T>(sums[j] * factor);
     }
     if (has_vector_ && team_.slice() == 0 && feature_ < dim) {
       store_pack(static_cast<T*>(out) + own_start(dim), totals);

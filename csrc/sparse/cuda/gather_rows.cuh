@@ -19,6 +19,7 @@ namespace detail {
 
 template <typename Form, typename Op>
 struct GatherRow {
+  static constexpr Join kJoin = Op::kJoin;
   PatternView pattern;
   FeatureLayout layout;
   Op op;

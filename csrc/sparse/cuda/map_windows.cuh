@@ -1,7 +1,7 @@
 // Maps the values of a CSR matrix with one head, reading them once and in order.
 //
 // A block takes a window (window.cuh) of whole rows. Only the last of them can overrun it, and the
-// block then takes that row as in rows.cuh.
+// block then takes that row as in rows.cuh, unless it is long enough to be split.
 #pragma once
 
 #include "csrc/sparse/cuda/rows.cuh"
@@ -29,7 +29,11 @@ constexpr int64_t kWorkPerWindow = Window<M>::kEntries * 7 / 8;
 
 /// A warp for each window, and one for the end.
 template <typename M>
-__device__ void find_windows(Indices crow, int64_t rows, int64_t windows, WindowStart* starts) {
+__device__ void find_windows(Indices crow, int64_t rows, int64_t windows, WindowStart* starts,
+                             LongRows::Counts* counts) {
+  if (thread_index() == 0 && counts != nullptr) {
+    *counts = {};
+  }
   const int64_t window = thread_index() / kWarpSize;
   if (window > windows) {
     return;
@@ -61,6 +65,7 @@ __device__ void for_each_inside(int left, const Body& body) {
 
 template <typename T, size_t inputs, typename Op>
 __device__ void map_window(const Op& op, Indices crow, const WindowStart* starts,
+                           const LongRows& long_rows,
                            const std::array<const void*, inputs>& sources, void* destination) {
   using M = Math<T>;
   constexpr int kSteps = Window<M>::kSteps;
@@ -94,8 +99,12 @@ __device__ void map_window(const Op& op, Indices crow, const WindowStart* starts
       write<T>(destination, first + step * kWarpSize, results[step]);
     }
   });
-  if (overruns) {
-    const int64_t length = next.entry - next.entry_of_previous_row;
+  const int64_t length = next.entry - next.entry_of_previous_row;
+  if (length > long_rows.part_length()) {
+    if (threadIdx.x == 0) {
+      long_rows.add(next.row - 1, length);
+    }
+  } else if (overruns) {
     op(Team<true>{0, kBlockBits}, Row{true, next.row - 1, next.entry_of_previous_row, length}, 0);
   }
 }
@@ -110,10 +119,12 @@ void map_windows(CudaContext& context, Indices crow, int64_t rows, int64_t nnz,
   using M = Math<T>;
   const int64_t windows = ceil_div(detail::work_before(rows, nnz), detail::kWorkPerWindow<M>);
   auto* starts = context.scratch<detail::WindowStart>(windows + 1);
+  const LongRows long_rows(context, crow, nnz, tiling_for(1), LongRows::part_length_for(nnz));
   launch<detail::find_windows<M>>(context, grid_for((windows + 1) * kWarpSize), crow, rows, windows,
-                                  starts);
-  launch<detail::map_window<T, inputs, Op>, Op::kResidentWindows>(context, {windows}, op, crow,
-                                                                  starts, sources, destination);
+                                  starts, long_rows.counts());
+  launch<detail::map_window<T, inputs, Op>, Op::kResidentWindows>(
+      context, {windows}, op, crow, starts, long_rows, sources, destination);
+  long_rows.run(context, op);
 }
 
 }  // namespace sparseloom::cuda

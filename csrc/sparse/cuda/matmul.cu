@@ -11,7 +11,8 @@ struct Matmul {
   template <typename Form>
   static constexpr int kEntries = with_dots && Form::kIsHeavy ? 2 : 4;
   template <typename Form>
-  static constexpr int kResidentRows = Form::kIsLight ? 3 : 2;
+  static constexpr int kResidentRows = Form::kIsLight && !with_dots ? 3 : 2;
+  static constexpr Join kJoin = Join::Once;
   MatmulArgs args;
 
   template <typename Gather>
@@ -31,7 +32,7 @@ struct Matmul {
       }
       gather.accumulate(sums, weights, x);
     }
-    gather.store_row(args.out, args.dim, sums, static_cast<Math<T>>(args.scale));
+    gather.store_total(args.out, args.dim, sums, static_cast<Math<T>>(args.scale));
   }
 };
 

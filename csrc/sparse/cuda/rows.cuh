@@ -1,17 +1,15 @@
 // Shares out the rows of a CSR matrix, whose lengths are heavy-tailed and unknown to the host.
 //
-// A row is worked on by a team of `depth x width` threads. Its entries are dealt out to the `depth`
-// slices, and the `width` columns read neighbouring heads or features. The team is
+// A row is worked on by a team (team.cuh), which is
 //   - a group of lanes sized to the mean row, for most rows;
 //   - the whole warp, afterwards, for each of its rows that was too long for a group;
-//   - a whole block, in a second kernel, for each row that was too long for a warp.
-// The second kernel's queue is in no fixed order, but what is computed for a row never varies.
+//   - one block or several (long_rows.cuh), for each row that was too long for a warp.
 #pragma once
 
 #include <array>
 
 #include "csrc/core/cuda/dtype.cuh"
-#include "csrc/core/cuda/reduce.cuh"
+#include "csrc/sparse/cuda/long_rows.cuh"
 
 namespace sparseloom::cuda {
 
@@ -20,48 +18,6 @@ constexpr int kGroupSteps = 8;
 /// The most entries that one lane of a warp takes, and that the warp takes in all.
 constexpr int kWarpSteps = 256;
 constexpr int kWarpEntries = 1024;
-/// Enough to fill any GPU.
-constexpr int64_t kMaxLongRowBlocks = 512;
-
-/// A team without a row gets an empty one, since it must still take part in its warp's shuffles.
-struct Row {
-  bool exists = false;
-  int64_t index = 0;
-  int64_t begin = 0;
-  int64_t length = 0;
-};
-
-template <bool is_block>
-struct Team {
-  int width_bits;
-  int depth_bits;
-
-  __device__ int width() const { return 1 << width_bits; }
-  __device__ int depth() const { return 1 << depth_bits; }
-  __device__ int column() const { return threadIdx.x & (width() - 1); }
-  __device__ int slice() const { return (threadIdx.x >> width_bits) & (depth() - 1); }
-
-  /// How many of the row's entries this slice has: `slice()`, `slice() + depth()`, and so on.
-  __device__ int64_t steps(const Row& row) const {
-    return (row.length + (depth() - 1 - slice())) >> depth_bits;
-  }
-
-  /// Combines the slices of each column. All teams of a warp must call this together.
-  template <typename T, typename Combine>
-  __device__ T reduce(T value, Combine combine) const {
-    if constexpr (is_block) {
-      return block_reduce(value, combine, width());
-    } else {
-      return warp_reduce(value, combine, width() << depth_bits, width());
-    }
-  }
-};
-
-/// What must be covered for each row: `tiles` stretches, each of `2^width_bits` columns.
-struct Tiling {
-  int width_bits;
-  int64_t tiles;
-};
 
 /// One column for each head.
 inline Tiling tiling_for(int64_t heads) {
@@ -78,22 +34,13 @@ struct RowSchedule {
   int group_depth_bits;
   int group_limit;
   int warp_limit;
-  unsigned long long* long_row_count;
-  int64_t* long_rows;
+  LongRows long_rows;
 
   __device__ Row row(int64_t index) const {
     const int64_t begin = crow[index];
     return {true, index, begin, crow[index + 1] - begin};
   }
 };
-
-template <typename Op, bool is_block>
-__device__ void run_tiles(const Op& op, const RowSchedule& schedule, Team<is_block> team,
-                          const Row& row) {
-  for (int64_t tile = blockIdx.y; tile < schedule.tiling.tiles; tile += gridDim.y) {
-    op(team, row, tile);
-  }
-}
 
 template <typename Op>
 __device__ void run_short_rows(const Op& op, const RowSchedule& schedule) {
@@ -106,14 +53,16 @@ __device__ void run_short_rows(const Op& op, const RowSchedule& schedule) {
   const bool needs_warp = row.length > schedule.group_limit;
   const bool needs_block = row.length > schedule.warp_limit;
   if (leads && needs_block && blockIdx.y == 0) {
-    schedule.long_rows[atomicAdd(schedule.long_row_count, 1)] = index;
+    schedule.long_rows.add(index, row.length);
   }
   unsigned waiting = __ballot_sync(kAllLanes, leads && needs_warp && !needs_block);
   if (needs_warp) {
     row = {};
   }
   while (true) {
-    run_tiles(op, schedule, team, row);
+    for (int64_t tile = blockIdx.y; tile < schedule.tiling.tiles; tile += gridDim.y) {
+      op(team, row, tile);
+    }
     if (waiting == 0) {
       return;
     }
@@ -124,19 +73,10 @@ __device__ void run_short_rows(const Op& op, const RowSchedule& schedule) {
   }
 }
 
-template <typename Op>
-__device__ void run_long_rows(const Op& op, const RowSchedule& schedule) {
-  const int width_bits = schedule.tiling.width_bits;
-  const Team<true> team{width_bits, kMaxBlockBits - width_bits};
-  for (uint64_t i = blockIdx.x; i < *schedule.long_row_count; i += gridDim.x) {
-    run_tiles(op, schedule, team, schedule.row(schedule.long_rows[i]));
-  }
-}
-
 }  // namespace detail
 
 /// Calls `op(team, row, tile)` on the device for every row and tile. `crow` goes from 0 to `nnz`.
-/// `resident` is as for `launch`.
+/// `Op::kJoin` is for split rows, and `resident` is as for `launch`.
 template <int resident = 0, typename Op>
 void for_each_row(CudaContext& context, Indices crow, int64_t rows, int64_t nnz, Tiling tiling,
                   const Op& op) {
@@ -149,20 +89,13 @@ void for_each_row(CudaContext& context, Indices crow, int64_t rows, int64_t nnz,
       std::min(lane_bits(ceil_div(2 * nnz, rows * kGroupSteps)), warp_depth_bits);
   const int warp_limit = std::min(kWarpSteps << warp_depth_bits, kWarpEntries);
   const int group_limit = depth_bits == warp_depth_bits ? warp_limit : kGroupSteps << depth_bits;
-  detail::RowSchedule schedule{crow, rows, tiling, depth_bits, group_limit, warp_limit};
-
-  const int64_t max_long_rows = std::min(rows, nnz / (warp_limit + 1));
-  if (max_long_rows > 0) {
-    schedule.long_row_count = context.scratch<unsigned long long>(1);
-    schedule.long_rows = context.scratch<int64_t>(max_long_rows);
-    context.fill_zero(schedule.long_row_count, 1);
-  }
-  const int blocks_y = static_cast<int>(std::min<int64_t>(tiling.tiles, kMaxBlocksY));
+  const LongRows long_rows(context, crow, nnz, tiling, warp_limit);
+  context.fill_zero(long_rows.counts(), long_rows.counts() != nullptr ? 1 : 0);
   const int64_t threads = rows << (tiling.width_bits + depth_bits);
   launch<detail::run_short_rows<Op>, resident>(
-      context, {grid_for(threads).blocks, kBlockSize, blocks_y}, op, schedule);
-  launch<detail::run_long_rows<Op>>(
-      context, {std::min(max_long_rows, kMaxLongRowBlocks), kMaxBlockSize, blocks_y}, op, schedule);
+      context, {grid_for(threads).blocks, kBlockSize, tiling.blocks_y()}, op,
+      detail::RowSchedule{crow, rows, tiling, depth_bits, group_limit, warp_limit, long_rows});
+  long_rows.run(context, op);
 }
 
 /// One thread's share of a row in `[nnz, heads]` values, when columns are heads.
@@ -236,5 +169,32 @@ template <typename M>
 __device__ M softmax_shift(M largest) {
   return largest == -kInfinity<M> ? 0 : largest;
 }
+
+/// What a softmax knows of some entries. The sums are of powers that `largest` has shifted.
+template <typename M, size_t count>
+struct SoftmaxSums {
+  M largest = -kInfinity<M>;
+  std::array<M, count> sums{};
+
+  /// Those of all slices.
+  template <bool is_block>
+  __device__ SoftmaxSums merged(Team<is_block> team) const {
+    SoftmaxSums all{team.reduce(largest, Max()), sums};
+    const M decay = std::exp(largest - softmax_shift(all.largest));
+#pragma unroll
+    for (M& sum : all.sums) {
+      sum *= decay;
+    }
+    all.sums = team.reduce(all.sums, Sum());
+    return all;
+  }
+
+  /// As `Team::join`.
+  template <bool is_block>
+  __device__ bool join(Team<is_block> team) {
+    return team.join(*this, SoftmaxSums{},
+                     [&](const SoftmaxSums& own) { return own.merged(team); });
+  }
+};
 
 }  // namespace sparseloom::cuda

@@ -11,6 +11,7 @@ struct SampledMatmul {
   static constexpr int kEntries = 4;
   template <typename Form>
   static constexpr int kResidentRows = Form::kIsLight ? 4 : 2;
+  static constexpr Join kJoin = Join::Nothing;
   SampledMatmulArgs args;
 
   template <typename Gather>

@@ -37,6 +37,7 @@ struct Softmax {
   using M = Math<T>;
   using Values = typename Window<M>::Values;
   static constexpr int kResidentWindows = kResident<T, 4>;
+  static constexpr Join kJoin = Join::EachPart;
   SoftmaxArgs args;
 
   __device__ static M normalizer_of(M total) {
@@ -77,7 +78,8 @@ struct Softmax {
       largest = Max()(largest, cached[step]);
     }
     for_each_uncached(share, load, [&](M x, int64_t) { largest = Max()(largest, x); });
-    const M shift = softmax_shift(team.reduce(largest, Max()));
+    largest = team.reduce(largest, Max());
+    M shift = softmax_shift(largest);
 
     // NaN and plus infinity both make the total NaN.
     M total = 0;
@@ -89,6 +91,20 @@ struct Softmax {
     }
     for_each_uncached(share, load, [&](M x, int64_t) { total += std::exp(x - shift); });
     total = team.reduce(total, Sum());
+
+    if (team.is_split()) {
+      SoftmaxSums<M, 1> whole{largest, {total}};
+      if (!whole.join(team)) {
+        return;
+      }
+      shift = softmax_shift(whole.largest);
+      total = whole.sums[0];
+#pragma unroll
+      for (int step = 0; step < kGroupSteps; ++step) {
+        const M x = step < share.count ? load(share[step]) - shift : 0;
+        cached[step] = log ? x : std::exp(x);
+      }
+    }
 
     const M normalizer = normalizer_of(total);
     const auto finish = [&](M x, int64_t i) { write<T>(args.out, i, normalized(x, normalizer)); };
@@ -112,6 +128,7 @@ struct SoftmaxBackward {
     M grad;
   };
   static constexpr int kResidentWindows = kResident<T, (log ? 2 : 3)>;
+  static constexpr Join kJoin = Join::EachPart;
   SoftmaxBackwardArgs args;
 
   __device__ static M term(Element element) {
@@ -173,6 +190,10 @@ struct SoftmaxBackward {
     total = team.reduce(total, Sum());
     if constexpr (log) {
       has_mass = team.reduce(has_mass, Sum());
+      team.join_sums(has_mass, /*slot=*/1);
+    }
+    if (!team.join_sums(total)) {
+      return;
     }
 
     const auto finish = [&](Element element, int64_t i) {

@@ -8,6 +8,7 @@ namespace {
 
 template <typename T>
 struct SumRow {
+  static constexpr Join kJoin = Join::Once;
   SumArgs args;
 
   template <bool is_block>
@@ -19,7 +20,7 @@ struct SumRow {
         [&](int64_t entry) { return read<T>(args.values, entry * args.heads + share.head); },
         [&](int64_t, Math<T> value) { total += static_cast<Wrapping<T>>(value); });
     total = team.reduce(total, Sum());
-    if (row.exists && team.slice() == 0 && share.head < args.heads) {
+    if (team.join_sums(total) && row.exists && team.slice() == 0 && share.head < args.heads) {
       write<T>(args.out, row.index * args.heads + share.head, total);
     }
   }

@@ -35,16 +35,21 @@ TEST(Sharding, RoutesLeadEachEntryToItsOwner) {
     const Entries some{at::randint(kNoRow, rows, {100}, at::kLong)};
     const Entries unpadded{at::randint(rows, {7}, at::kLong)};
     const Entries none{at::empty({0}, at::kLong)};
-    using Features = std::vector<const Entries*>;
-    for (const Features& features : {Features{&some, &none, &unpadded}, {&unpadded}, {&none}}) {
-      for (const Placement placement : {Placement::Rows, Placement::Whole}) {
-        const Layout layout{.placement = placement, .rank = 1, .ranks = 3, .units = rows};
-        for (const Route& found : {route(features, layout), route_composed(features, layout)}) {
+    const std::vector<TableFeatures> features{{&some, &none, &unpadded}, {&none}, {&unpadded}};
+    for (const Placement placement : {Placement::Rows, Placement::Whole}) {
+      const std::vector layouts(
+          3, Layout{.placement = placement, .rank = 1, .ranks = 3, .units = rows});
+      const std::vector<Route> on_host = route(features, layouts);
+      const std::vector<Route> twins = route_composed(features, layouts);
+      for (size_t table = 0; table < features.size(); ++table) {
+        expect_held(on_host[table].keys, owners_by(on_host[table].counts), layouts[table]);
+        EXPECT_TRUE(twins[table].keys.equal(std::get<0>(on_host[table].keys.sort())));
+        for (const Route& found : {on_host[table], twins[table]}) {
           EXPECT_EQ(std::get<0>(at::_unique(found.keys)).numel(), found.keys.numel());
-          expect_held(found.keys, owners_by(found.counts), layout);
           const at::Tensor padded = at::constant_pad_nd(found.keys, {1, 0}, kNoRow);
-          for (size_t i = 0; i < features.size(); ++i) {
-            EXPECT_TRUE(padded.index_select(0, found.positions[i] + 1).equal(features[i]->rows));
+          for (size_t i = 0; i < features[table].size(); ++i) {
+            EXPECT_TRUE(
+                padded.index_select(0, found.positions[i] + 1).equal(features[table][i]->rows));
           }
         }
       }
@@ -53,18 +58,21 @@ TEST(Sharding, RoutesLeadEachEntryToItsOwner) {
 }
 
 TEST(Sharding, GroupingMatchesItsTwin) {
-  const at::Tensor keys = at::randperm(50, at::kLong).narrow(0, 0, 30);
-  const Layout layout{.placement = Placement::Rows, .ranks = 7, .units = 50};
-  const Grouping found = group_by_owner(keys, layout);
-  const Grouping twin = group_by_owner_composed(keys, layout);
-  expect_held(keys.index_select(0, found.order), owners_by(found.counts), layout);
-  EXPECT_TRUE(found.order.equal(twin.order));
-  EXPECT_EQ(found.counts, twin.counts);
+  for (const int64_t units : {1, 3, 49, 50}) {
+    const at::Tensor keys = at::randperm(units, at::kLong).slice(0, 0, 30);
+    const at::Tensor ascending = std::get<0>(keys.sort());
+    const Layout layout{.placement = Placement::Rows, .ranks = 7, .units = units};
+    const Grouping found = group_by_owner({&keys, 1}, {&layout, 1}).front();
+    expect_held(found.order.defined() ? keys.index_select(0, found.order) : keys,
+                owners_by(found.counts), layout);
+    EXPECT_EQ(found.counts, count_by_owner_composed({&ascending, 1}, {&layout, 1}).front());
+  }
 }
 
 TEST(Sharding, KeysThatAreGroupedAlreadyNeedNoOrder) {
   const Layout layout{.placement = Placement::Rows, .ranks = 3, .units = 30};
-  const Grouping found = group_by_owner(at::tensor({9, 2, 29, 20, 25}, at::kLong), layout);
+  const at::Tensor keys = at::tensor({9, 2, 29, 20, 25}, at::kLong);
+  const Grouping found = group_by_owner({&keys, 1}, {&layout, 1}).front();
   EXPECT_FALSE(found.order.defined());
   EXPECT_EQ(found.counts, (std::vector<int64_t>{2, 0, 3}));
 }

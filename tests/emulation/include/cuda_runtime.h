@@ -14,7 +14,7 @@
 #define __host__
 #define __device__
 #define __global__
-#define __grid_constant__
+#define __grid_constant__ &
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __shared__ static  // Blocks run one at a time.
@@ -136,7 +136,9 @@ struct cudaLaunchConfig_t {
 template <typename... Params, typename... Args>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params...),
                                const Args&... args) {
-  static_assert((std::is_trivially_copyable_v<Params> && ...));
-  emulation::run_grid(config->gridDim, config->blockDim, [&] { kernel(args...); });
+  static_assert((std::is_trivially_copyable_v<Args> && ...));
+  emulation::run_on_device({std::as_bytes(std::span(&args, 1))...}, [&] {
+    emulation::run_grid(config->gridDim, config->blockDim, [&] { kernel(args...); });
+  });
   return cudaSuccess;
 }

@@ -1,11 +1,18 @@
-// Stands in for CUDA's host functions. Device memory is the heap, and all work is done at once.
+// Stands in for CUDA's host functions. All work is done at once.
 #pragma once
 
 #include <cstdlib>
 #include <cstring>
+#include <functional>
+#include <span>
 #include <utility>
 
-enum cudaError_t { cudaSuccess, cudaErrorStreamCaptureUnsupported };
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorStreamCaptureUnsupported,
+  cudaErrorNoKernelImageForDevice,
+  cudaErrorUnsupportedPtxVersion
+};
 enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
 constexpr unsigned cudaStreamNonBlocking = 1;
@@ -19,8 +26,13 @@ namespace emulation {
 inline int device = 0;
 inline CUstream_st streams[2];
 inline int device_waits = 0;
+inline int stream_waits = 0;
 inline bool capturing = false;
 inline cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+
+/// Runs what is one launch on a GPU. The parameters hold the addresses that it uses.
+void run_on_device(std::initializer_list<std::span<const std::byte>> parameters,
+                   const std::function<void()>& work);
 
 /// The status of a call that a capture allows only in relaxed mode.
 inline cudaError_t unsafe_call() {
@@ -43,7 +55,7 @@ inline cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned /*flags*/
   return cudaMalloc(memory, bytes);
 }
 inline cudaError_t cudaMemsetAsync(void* data, int byte, size_t bytes, cudaStream_t /*stream*/) {
-  std::memset(data, byte, bytes);
+  emulation::run_on_device({}, [=] { std::memset(data, byte, bytes); });
   return cudaSuccess;
 }
 
@@ -52,6 +64,7 @@ inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*fl
   return cudaSuccess;
 }
 inline cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) {
+  ++emulation::stream_waits;
   return emulation::unsafe_call();
 }
 inline cudaError_t cudaDeviceSynchronize() {

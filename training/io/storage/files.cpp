@@ -102,12 +102,24 @@ std::shared_ptr<void> File::map(int64_t size, int protection) const {
 
 bool File::try_lock() {
   if (::flock(descriptor_, LOCK_EX | LOCK_NB) == 0) {
-    return true;
+    struct stat status{};
+    return ::fstat(descriptor_, &status) == 0 && status.st_nlink > 0;
   }
   if (errno != EWOULDBLOCK) {
     fail("lock");
   }
   return false;
+}
+
+LockFile::LockFile(fs::path path)
+    : path_(std::move(path)),
+      file_(path_, O_RDWR | O_CREAT | O_NOFOLLOW),
+      is_held_(file_.try_lock()) {}
+
+LockFile::~LockFile() {
+  if (is_held_) {
+    ::unlink(path_.c_str());
+  }
 }
 
 constexpr std::string_view kDraftPrefix = ".draft-";

@@ -33,8 +33,8 @@ class File {
   std::shared_ptr<void> map(int64_t size);
   /// The whole file, which must not be written to.
   std::shared_ptr<void> map_to_read() const;
-  /// False if another holds the lock. The system releases it when the process ends, however it
-  /// does.
+  /// False if another holds the lock, or has removed the file. The system releases it when the
+  /// process ends, however it does. On NFS, the file must be open for writing.
   bool try_lock();
 
  private:
@@ -43,6 +43,20 @@ class File {
 
   std::filesystem::path path_;
   int descriptor_;
+};
+
+/// A lock whose file is there only while it is held, or after a kill.
+class LockFile {
+ public:
+  explicit LockFile(std::filesystem::path path);
+  ~LockFile();
+
+  bool is_held() const { return is_held_; }
+
+ private:
+  std::filesystem::path path_;
+  File file_;
+  bool is_held_;
 };
 
 /// Who may use a file.

@@ -23,13 +23,14 @@ __host__ __device__ int bags_per_group(const BagsView& bags) {
 }
 
 template <typename M, auto body, typename Job, typename... Extra>
-__device__ void run_bag(const PlacedJob<Job>* jobs, int count, [[maybe_unused]] Extra... extra) {
-  const PlacedJob<Job> placed = jobs[owner_of(jobs, count, blockIdx.x)];
+__device__ void run_bag(const Jobs<PlacedJob<Job>>& jobs, [[maybe_unused]] Extra... extra) {
+  const PlacedJob<Job> placed = jobs[jobs.owner_of(blockIdx.x)];
   const int64_t group = (thread_index() - placed.first * kBlockSize) >> (__ffs(placed.lanes) - 1);
   const int64_t bag = group * bags_per_group<M>(placed.job.bags);
   if (bag < placed.job.bags.count) {
     const int lane = threadIdx.x & (placed.lanes - 1);
-    body(placed.job, bag, Columns{lane, placed.lanes, static_cast<int>(placed.job.dim)}, extra...);
+    body(placed.job, bag,
+         Columns{lane * kColumnsPerLane, placed.lanes, static_cast<int>(placed.job.dim)}, extra...);
   }
 }
 
@@ -47,8 +48,8 @@ void launch_bags(CudaContext& context, std::span<const Job> jobs, Extra... extra
     const int64_t groups = ceil_div(job.bags.count, bags_per_group<M>(job.bags));
     blocks += ceil_div(groups * placed.back().lanes, kBlockSize);
   }
-  launch<run_bag<M, body, Job, Extra...>, kResident<M, 3>>(
-      context, Grid{blocks}, upload(context, placed), static_cast<int>(placed.size()), extra...);
+  launch<run_bag<M, body, Job, Extra...>, kResident<M, 3>>(context, Grid{blocks},
+                                                           Jobs(context, placed), extra...);
 }
 
 }  // namespace sparseloom::cuda

@@ -1,28 +1,10 @@
-// From ids to rows, and from rows to activations.
-#include "csrc/core/cuda/fault.cuh"
+// From rows to activations.
 #include "csrc/embedding/lookup/cuda/bags.cuh"
 #include "csrc/embedding/lookup/lookup_kernel.h"
 
 namespace sparseloom {
 namespace cuda {
 namespace {
-
-__device__ void resolve(const ResolveArgs& args, FaultFlag flag) {
-  const int64_t i = thread_index();
-  if (i >= args.entries) {
-    return;
-  }
-  const int64_t id = args.ids[i];
-  int64_t row = args.mode == IdMode::Hashed ? args.hashed_row(id) : kUnknownRow;
-  if (args.mode == IdMode::Checked) {
-    row = id;
-    if (args.is_outside(id)) {
-      row = kNoRow;
-      report_fault(flag, args.fault, {Fault::Kind::OutOfRange, i, id, args.table_rows});
-    }
-  }
-  args.rows[i] = args.is_padding(id) ? kNoRow : row;
-}
 
 /// The rows of the entries from `first`, as far as `end`.
 template <typename T>
@@ -72,7 +54,8 @@ __device__ void pool(const LookupJob& job, int64_t bag, Columns columns) {
       accumulate(sums, rows, columns);
     }
     columns.for_each(
-        [&](int i, int column) { out[column] = divisor == 0 ? 0 : sums[i] / divisor; });
+        [&](int i, int /*column*/) { sums[i] = divisor == 0 ? 0 : sums[i] / divisor; });
+    columns.store(out, sums);
   }
 }
 
@@ -90,13 +73,6 @@ __device__ void pool_in_float(const LookupJob& job, int64_t bag, Columns columns
 
 }  // namespace
 }  // namespace cuda
-
-template <>
-void run_cuda(const ResolveArgs& args, CudaContext& context) {
-  // The rows outlive the fault, in a batch that may still be dequeued.
-  cuda::launch_despite_faults<cuda::resolve>(context, cuda::grid_for(args.entries), args,
-                                             context.flag);
-}
 
 template <>
 void run_cuda(const LookupArgs& args, CudaContext& context) {

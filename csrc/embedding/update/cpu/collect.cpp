@@ -75,13 +75,34 @@ bool collect(const CollectJob job, int64_t first, int64_t last) {
 
 template <>
 void run_cpu<kIsa>(const CollectArgs& args) {
+  std::atomic<bool> overflow = false;
   for_each_piece(args.jobs, [&](const CollectJob& job, int64_t first, int64_t last) {
     dispatch_math(job.dtype, [&]<typename M>() {
       if (collect<M>(job, first, last)) {
-        std::atomic_ref(*args.overflow) = true;
+        overflow = true;
       }
     });
   });
+  if (overflow) {
+    args.probe.note_overflow();
+  }
+}
+
+template <>
+void run_cpu<kIsa>(const RescaleArgs& args) {
+  if (args.fault != nullptr && !std::isfinite(args.probe.value())) {
+    *args.fault = {Fault::Kind::NotFinite};
+  }
+  const double factor = RescaleArgs::factor(args.probe, args.most);
+  for (const RescaleJob& job : args.jobs.first(factor == 1 ? 0 : args.jobs.size())) {
+    dispatch_math(job.dtype, [&]<typename M>() {
+      M* values = static_cast<M*>(job.values);
+      parallel_for(job.count, 1, [=](int64_t begin, int64_t end) {
+        std::transform(values + begin, values + end, values + begin,
+                       [by = static_cast<M>(factor)](M x) { return x * by; });
+      });
+    });
+  }
 }
 
 }  // namespace sparseloom

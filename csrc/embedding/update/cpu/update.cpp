@@ -240,9 +240,4 @@ void run_cpu<kIsa>(const RowSumsArgs& args) {
   });
 }
 
-template <>
-void run_cpu<kIsa>(const CheckFiniteArgs& args) {
-  *args.fault = args.holds() ? Fault{} : Fault{Fault::Kind::NotFinite};
-}
-
 }  // namespace sparseloom

@@ -34,7 +34,7 @@ struct SortedUses {
   Grid grid(int64_t groups) const { return grid_for(groups * lanes); }
   __device__ int64_t group() const { return thread_index() >> (__ffs(lanes) - 1); }
   __device__ Columns columns(int dim) const {
-    return {static_cast<int>(threadIdx.x & (lanes - 1)), lanes, dim};
+    return {static_cast<int>(threadIdx.x & (lanes - 1)) * kColumnsPerLane, lanes, dim};
   }
   __device__ static int64_t length_at(int level) { return int64_t{1} << (kStretchBits * level); }
 
@@ -113,14 +113,13 @@ struct PlacedSource {
 };
 
 template <typename M>
-__device__ void list_uses(const PlacedSource* sources, int source_count, int64_t count,
-                          uint64_t no_key, CudaContext::Pairs pairs,
-                          typename SortedUses<M>::Use* uses) {
+__device__ void list_uses(const Jobs<PlacedSource>& sources, int64_t count, uint64_t no_key,
+                          CudaContext::Pairs pairs, typename SortedUses<M>::Use* uses) {
   const int64_t i = thread_index();
   if (i >= count) {
     return;
   }
-  const PlacedSource& placed = sources[owner_of(sources, source_count, i)];
+  const PlacedSource& placed = sources[sources.owner_of(i)];
   const BagsView bags = placed.source.bags;
   const int64_t entry = i - placed.first;
   const int64_t row = bags.rows[entry];
@@ -168,8 +167,8 @@ SortedUses<M> sort_uses(CudaContext& context, std::span<const TableGradient> tab
   const auto no_key = static_cast<uint64_t>(keys);
   CudaContext::Pairs pairs{context.scratch<uint64_t>(count), context.scratch<int64_t>(count)};
   auto* uses = context.scratch<typename SortedUses<M>::Use>(count);
-  launch<detail::list_uses<M>>(context, grid_for(count), upload(context, sources),
-                               static_cast<int>(sources.size()), count, no_key, pairs, uses);
+  launch<detail::list_uses<M>>(context, grid_for(count), Jobs(context, sources), count, no_key,
+                               pairs, uses);
   pairs = context.sort_by_key(pairs, count, std::bit_width(no_key));
 
   SortedUses<M> sorted{count, pairs.keys, no_key, pairs.values, uses, lanes_for(width), width, {}};

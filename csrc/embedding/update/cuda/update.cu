@@ -3,7 +3,6 @@
 #include <map>
 
 #include "csrc/core/cuda/dtype.cuh"
-#include "csrc/core/cuda/fault.cuh"
 #include "csrc/core/cuda/reduce.cuh"
 #include "csrc/embedding/optimizers/update_math.h"
 #include "csrc/embedding/update/cuda/sorted_uses.cuh"
@@ -52,12 +51,11 @@ struct StoredRow {
   }
 
   template <typename T, auto round>
-  __device__ void store_rounded(Columns columns, const Held<M>& values) const {
+  __device__ void store_rounded(Columns columns, Held<M> values) const {
     const uint32_t key = rounding_key(view.seed, *view.step, view.first_row + index);
-    T* row = weights<T>();
-    columns.for_each([&](int i, int column) {
-      row[column] = static_cast<T>(round(values[i], random_bits_32(key, column)));
-    });
+    columns.for_each(
+        [&](int i, int column) { values[i] = round(values[i], random_bits_32(key, column)); });
+    columns.store(weights<T>(), values);
   }
 
   template <typename T>
@@ -68,9 +66,9 @@ struct StoredRow {
 };
 
 template <typename Optimizer, typename M>
-__device__ void begin_step(const PlacedTable<Optimizer>* tables, int count,
+__device__ void begin_step(const Jobs<PlacedTable<Optimizer>>& tables,
                            ElementUpdate<Optimizer, M>* updates) {
-  if (const int64_t i = thread_index(); i < count) {
+  if (const int64_t i = thread_index(); i < tables.count()) {
     const TableView& view = tables[i].view;
     updates[i] =
         ElementUpdate<Optimizer, M>(tables[i].optimizer, *view.learning_rate, ++*view.step);
@@ -78,8 +76,8 @@ __device__ void begin_step(const PlacedTable<Optimizer>* tables, int count,
 }
 
 template <typename Optimizer, typename M>
-__device__ void update_rows(const SortedUses<M>& sorted, const PlacedTable<Optimizer>* tables,
-                            int count, const ElementUpdate<Optimizer, M>* updates) {
+__device__ void update_rows(const SortedUses<M>& sorted, const Jobs<PlacedTable<Optimizer>>& tables,
+                            const ElementUpdate<Optimizer, M>* updates) {
   // A warp's idle lanes stay, with no columns, because a row-wise optimizer shuffles.
   const int64_t start = sorted.group();
   const bool is_active = sorted.starts_run(start);
@@ -87,7 +85,7 @@ __device__ void update_rows(const SortedUses<M>& sorted, const PlacedTable<Optim
     return;
   }
   const int64_t key = is_active ? sorted.keys[start] : 0;
-  const int index = is_active ? owner_of(tables, count, key) : 0;
+  const int index = is_active ? tables.owner_of(key) : 0;
   const TableView& view = tables[index].view;
   const int dim = tables[index].dim;
   const int64_t row = key - tables[index].first;
@@ -159,12 +157,12 @@ void update_tables(CudaContext& context, const std::vector<UpdateJob>& jobs) {
   }
   const int count = static_cast<int>(jobs.size());
   const SortedUses<M> sorted = sort_uses<M>(context, gradients);
-  const PlacedTable<Optimizer>* tables = upload(context, placed);
+  const Jobs tables(context, placed);
   auto* updates = context.scratch<ElementUpdate<Optimizer, M>>(count);
-  launch<begin_step<Optimizer, M>>(context, grid_for(count), tables, count, updates);
+  launch<begin_step<Optimizer, M>>(context, grid_for(count), tables, updates);
   constexpr bool is_light = Optimizer::kSlots < 2 && !optim::kIsRowwise<Optimizer>;
   launch<update_rows<Optimizer, M>, kResident<M, is_light ? 3 : 2>>(
-      context, sorted.grid(sorted.count), sorted, tables, count, updates);
+      context, sorted.grid(sorted.count), sorted, tables, updates);
 }
 
 template <typename M>
@@ -208,10 +206,6 @@ void merge(CudaContext& context, const RowSumsArgs& args) {
                         args.count);
 }
 
-__device__ Fault probe_finite(const CheckFiniteArgs& args, int64_t /*position*/) {
-  return args.holds() ? Fault{} : Fault{Fault::Kind::NotFinite};
-}
-
 }  // namespace
 }  // namespace cuda
 
@@ -237,11 +231,6 @@ void run_cuda(const UpdateArgs& args, CudaContext& context) {
 template <>
 void run_cuda(const RowSumsArgs& args, CudaContext& context) {
   dispatch_math(args.dtype, [&]<typename M>() { cuda::merge<M>(context, args); });
-}
-
-template <>
-void run_cuda(const CheckFiniteArgs& args, CudaContext& context) {
-  cuda::report_first_fault<cuda::probe_finite>(context, args, 1, args.fault);
 }
 
 }  // namespace sparseloom

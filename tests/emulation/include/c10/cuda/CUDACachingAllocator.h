@@ -3,8 +3,12 @@
 
 #include <c10/core/CPUAllocator.h>
 
+namespace emulation {
+c10::Allocator* allocator();
+}
+
 namespace c10::cuda::CUDACachingAllocator {
 
-inline Allocator* get() { return GetCPUAllocator(); }
+inline Allocator* get() { return emulation::allocator(); }
 
 }  // namespace c10::cuda::CUDACachingAllocator
