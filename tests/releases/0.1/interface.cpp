@@ -1,4 +1,4 @@
-// What a program that follows this release's docs may have written. It only has to compile and link.
+// What a program that follows this release's docs may have written. It only has to build.
 #include <sparseloom/sparseloom.h>
 
 #include <iostream>
