@@ -14,7 +14,7 @@
 #define __host__
 #define __device__
 #define __global__
-#define __grid_constant__ &
+#define __grid_constant__ &  // NOLINT(bugprone-macro-parentheses): makes the parameter a reference
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __shared__ static  // Blocks run one at a time.
