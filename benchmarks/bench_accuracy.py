@@ -45,6 +45,13 @@ def from_init(folder: Path, name: str, label: str, seeds: int) -> Model:
     return Model(f"`init` on {name.title()}", config, "auc", seeds=seeds)
 
 
+def from_init_on_a_graph(folder: Path, name: str, label: str, metric: str, seeds: int) -> Model:
+    nodes, edges = (next((DATA / name).glob(f"{part}.*")) for part in ("nodes", "edges"))
+    config = folder / f"{name}.json"
+    config.write_text(trainer("init", nodes, "--label", label, "--edges", edges))
+    return Model(f"`init` on {name.title()}", config, metric, seeds=seeds)
+
+
 def models(folder: Path) -> list[Model]:
     factors = shipped("movielens_mf", "rmse")
     narrow = [
@@ -58,6 +65,9 @@ def models(folder: Path) -> list[Model]:
         *(shipped(f"cora_{name}", "accuracy", seeds=10) for name in ("gcn", "gat")),
         from_init(folder, "adult", "income", seeds=1),
         from_init(folder, "criteo", "label", seeds=5),
+        from_init_on_a_graph(folder, "cora", "label", "accuracy", seeds=10),
+        from_init_on_a_graph(folder, "citeseer", "label", "accuracy", seeds=10),
+        from_init_on_a_graph(folder, "tolokers", "banned", "auc", seeds=1),
     ]
 
 

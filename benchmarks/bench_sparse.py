@@ -17,6 +17,7 @@ from harness import (
     LIMIT_COLUMNS,
     best_times,
     milliseconds,
+    peak_bytes,
     print_comparison,
     print_header,
     print_limit,
@@ -26,6 +27,7 @@ from harness import (
 from sparse_contenders import (
     Contenders,
     attention_steps,
+    batched_attention_steps,
     blocked_attention,
     compare,
     compiled_softmax_steps,
@@ -34,20 +36,12 @@ from sparse_contenders import (
     geometric_attention,
     matmul_steps,
     mul_contenders,
+    product_contenders,
     softmax_steps,
     union_contenders,
     unsorted_softmax_steps,
     vector_contenders,
 )
-
-
-def peak_bytes(step: Callable[[], object]) -> int:
-    """The most tensor memory that one call holds at once."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step()
-    events = [event for event in profile.profiler.kineto_results.events() if event.nbytes()]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return int(torch.tensor(changes).cumsum(0).max())
 
 
 def softmax() -> None:
@@ -95,6 +89,15 @@ def matmul() -> None:
         compare(workload.__name__, matmul_steps(sl.CSR.from_scipy(workload())), 3, rounds=3)
 
 
+def sparse_products() -> None:
+    print_header("Sparse times sparse", COMPARISON_COLUMNS)
+    matrices = {"graph": workloads.graph(), **workloads.real_matrices()}
+    for name, matrix in matrices.items():
+        first, again = product_contenders(matrix, matrix.T.tocsr(), rounds=3)
+        print_comparison(f"{name}, new patterns", best_times(first, rounds=3))
+        print_comparison(f"{name}, same patterns again", best_times(again, rounds=3))
+
+
 def attention() -> None:
     print_header("Attention, forward + backward", COMPARISON_COLUMNS)
     A = sl.CSR.from_scipy(workloads.graph())
@@ -130,6 +133,16 @@ def dense_crossover() -> None:
     A = sl.CSR.from_scipy(workloads.window(4096, 128))
     steps = attention_steps(A, 4, 64, blocked_attention(4096, 128))
     compare("4096 tokens, plain window of 128", steps, None, rounds=3)
+
+
+def transformer_attention() -> None:
+    print_header("A batch in torch's layout, 8 heads of 64", COMPARISON_COLUMNS)
+    for batch, tokens, window in ((2, 4096, 128), (8, 1024, 64), (32, 128, 128)):
+        steps = batched_attention_steps(batch, 8, sl.Pattern.window(tokens, window - 1), 64)
+        work = f"{batch} x {tokens} tokens, " + (
+            "causal" if window == tokens else f"window of {window}"
+        )
+        compare(work, steps, None, rounds=2)
 
 
 def real_matrices() -> None:
@@ -233,9 +246,9 @@ def limits() -> None:
             pattern + 2 * values + 3 * dense,
         ),
         "sampled matmul": (lambda: sl.sampled_matmul(A, x, z), pattern + values + 2 * dense),
-        "attention": (lambda: sl.attention(q, k, v, A), pattern + 4 * dense),
+        "attention": (lambda: sl.attention(q, k, v, A.pattern), pattern + 4 * dense),
         "attention, backward": (
-            backward_of(lambda q, k, v: sl.attention(q, k, v, A), q, k, v),
+            backward_of(lambda q, k, v: sl.attention(q, k, v, A.pattern), q, k, v),
             pattern + 8 * dense,
         ),
     }
@@ -248,7 +261,9 @@ SECTIONS = [
     elementwise,
     near_scipy,
     matmul,
+    sparse_products,
     attention,
+    transformer_attention,
     compiled_peers,
     dense_crossover,
     real_matrices,

@@ -35,6 +35,15 @@ def _wait_for_device() -> None:
         torch.cuda.synchronize()
 
 
+def peak_bytes(step: Callable[[], object]) -> int:
+    """The most tensor memory that one call holds at once."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = [event for event in profile.profiler.kineto_results.events() if event.nbytes()]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())
+
+
 @contextmanager
 def threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()

@@ -6,6 +6,7 @@ import torch
 if not hasattr(torch.jit, "script"):
     vars(torch.jit)["script"] = lambda function: function
 
+import torch_geometric.nn as geometric_layers
 import torch_geometric.utils as geometric
 
-__all__ = ["geometric"]
+__all__ = ["geometric", "geometric_layers"]

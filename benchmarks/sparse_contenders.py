@@ -104,7 +104,7 @@ def attention_steps(
     A: sl.CSR, heads: int, dim: int, peers: Mapping[str, Callable[..., Tensor]]
 ) -> dict[str, Step]:
     upstream, *inputs = random_for(A, 4, A.shape[0], heads, dim)
-    functions = {"ours": lambda q, k, v: sl.attention(q, k, v, A), **peers}
+    functions = {"ours": lambda q, k, v: sl.attention(q, k, v, A.pattern), **peers}
     return {name: training_step(f, upstream, *inputs) for name, f in functions.items()}
 
 
@@ -192,3 +192,31 @@ def compiled_softmax_steps(A: sl.CSR) -> dict[str, Step]:
         ),
     }
     return {name: training_step(form, upstream, values) for name, form in forms.items()}
+
+
+def batched_attention_steps(
+    batch: int, heads: int, pattern: sl.Pattern, dim: int
+) -> dict[str, Step]:
+    tokens = pattern.shape[0]
+    upstream, *inputs = torch.randn(4, batch, heads, tokens, dim)
+    mask = sl.CSR.from_pattern(pattern, torch.ones(pattern.nnz)).to_dense().bool()
+    options = {"is_causal": True} if pattern == sl.Pattern.causal(tokens) else {"attn_mask": mask}
+    ours = partial(sl.scaled_dot_product_attention, pattern=pattern)
+    theirs = partial(scaled_dot_product_attention, **options)
+    return {
+        "ours": training_step(ours, upstream, *inputs),
+        "torch's dense attention": training_step(theirs, upstream, *inputs),
+    }
+
+
+def product_contenders(a: Matrix, b: Matrix, rounds: int) -> tuple[Contenders, Contenders]:
+    """On patterns that are new each time, and on the same ones again."""
+    A, B = sl.CSR.from_scipy(a), sl.CSR.from_scipy(b)
+    unseen = [sl.CSR(A.crow, A.col, A.values, A.shape) for _ in range(rounds + 1)]
+    theirs = A.to_torch(), B.to_torch()
+    peers: Contenders = {"torch.sparse": lambda: torch.sparse.mm(*theirs), "SciPy": lambda: a @ b}
+    x = torch.randn(b.shape[1], 1)
+    for product in (A @ B, torch.sparse.mm(*theirs)):
+        expected = torch.from_numpy(a @ (b @ x.numpy()))
+        assert (product @ x - expected).norm() < 1e-4 * expected.norm()
+    return {"ours": lambda: unseen.pop() @ B, **peers}, {"ours": lambda: A @ B, **peers}

@@ -34,7 +34,7 @@ std::string describe(const Fault& fault) {
       return c10::str("stores entry ", position, " with a value that masks it (0, or -100 and ",
                       "below), but every stored entry is attended to. Pass a pattern of only the ",
                       "entries to attend to: A.pattern for all of these, or for an additive mask ",
-                      "CSR.from_dense(mask == 0).pattern. Scores to add go in bias");
+                      "Pattern.from_mask(mask). Scores to add go in bias");
     case Fault::Kind::None:
       break;
   }
@@ -90,11 +90,12 @@ void check_offsets(const Subject& subject, const at::Tensor& offsets, int64_t en
 }
 
 void check_indices(const Subject& subject, const at::Tensor& indices, int64_t limit,
-                   const at::Tensor& offsets) {
+                   const at::Tensor& offsets, Repeats repeats) {
   const int64_t rows = offsets.defined() ? offsets.numel() - 1 : 0;
   raise_faults(indices.device(), subject, [&](Fault* fault) {
-    launch(indices.device(), CheckIndicesArgs{indices_of(indices), indices.numel(), limit,
-                                              indices_of(offsets), rows, fault});
+    launch(indices.device(),
+           CheckIndicesArgs{indices_of(indices), indices.numel(), limit, indices_of(offsets), rows,
+                            fault, repeats == Repeats::Allowed});
   });
 }
 

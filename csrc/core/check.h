@@ -40,9 +40,12 @@ void raise_faults(at::Device device, const Subject& subject,
 /// Requires a dense vector of int32 or int64. Reads no data.
 void check_index_vector(const Subject& subject, const at::Tensor& tensor);
 
+/// Whether a row may have one column several times.
+enum class Repeats { Refused, Allowed };
+
 // These read the data of contiguous index vectors; see check_kernel.h for the rules.
 void check_offsets(const Subject& subject, const at::Tensor& offsets, int64_t entries);
 void check_indices(const Subject& subject, const at::Tensor& indices, int64_t limit,
-                   const at::Tensor& offsets = {});
+                   const at::Tensor& offsets = {}, Repeats repeats = Repeats::Refused);
 
 }  // namespace sparseloom

@@ -42,6 +42,12 @@ struct CheckIndicesArgs {
   Indices offsets;  // [rows + 1], already checked, or null
   int64_t rows;
   Fault* fault;
+  bool may_repeat = false;  // within a row
+
+  template <typename Index>
+  SPARSELOOM_HOST_DEVICE bool is_out_of_order(Index before, Index index) const {
+    return (index < before) | ((index == before) & !may_repeat);
+  }
 };
 
 /// No value may be one with which a mask leaves an entry out.

@@ -5,6 +5,7 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/CallOnce.h>
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
@@ -101,6 +102,30 @@ bool needs_gradient(const Args&... args) {
 /// itself being differentiated or transformed.
 inline bool needs_composed_backward(const at::Tensor& grad) {
   return at::GradMode::is_enabled() || needs_composed(grad);
+}
+
+/// Such a backward, by autograd on `composed(inputs)`. Inputs and their gradients may be undefined.
+template <typename Composed>
+variable_list differentiate(variable_list inputs, const at::Tensor& grad,
+                            const Composed& composed) {
+  const bool create_graph = at::GradMode::is_enabled();
+  const at::AutoGradMode recording(true);
+  const auto is_wanted = [](const at::Tensor& input) {
+    return input.defined() && input.requires_grad();
+  };
+  variable_list wanted;
+  for (at::Tensor& input : inputs) {
+    if (is_wanted(input)) {
+      input = input.alias();  // A node of its own, in case one input was computed from another.
+      wanted.push_back(input);
+    }
+  }
+  const variable_list found =
+      torch::autograd::grad({composed(inputs)}, wanted, {grad}, create_graph, create_graph);
+  for (auto next = found.begin(); at::Tensor& input : inputs) {
+    input = is_wanted(input) ? *next++ : at::Tensor();
+  }
+  return inputs;
 }
 
 /// Registers `kernel` for the devices that have kernels.

@@ -1,6 +1,5 @@
 #include <ATen/OpMathType.h>
 #include <sparseloom/ops.h>
-#include <torch/csrc/autograd/autograd.h>
 
 #include "csrc/core/launch.h"
 #include "csrc/sparse/attention_kernel.h"
@@ -168,27 +167,15 @@ AttentionGradients attention_backward_kernel(const Pattern& pattern, const at::T
   return {grad_q, grad_k, grad_v, grad_bias};
 }
 
-/// Differentiates the composed form, so that the result has derivatives of its own.
 AttentionGradients attention_backward_composed(AttentionOperands operands, const at::Tensor& grad) {
-  const bool create_graph = at::GradMode::is_enabled();
-  const at::AutoGradMode recording(true);
-  const std::array inputs{&operands.q, &operands.k, &operands.v,
-                          operands.bias ? &*operands.bias : nullptr};
-  const auto is_wanted = [](const at::Tensor* input) { return input && input->requires_grad(); };
-  variable_list wanted;
-  for (at::Tensor* input : inputs) {
-    if (is_wanted(input)) {
-      *input = input->alias();  // A node of its own, in case one input was computed from another.
-      wanted.push_back(*input);
-    }
-  }
   const variable_list found =
-      torch::autograd::grad({operands.composed()}, wanted, {grad}, create_graph, create_graph);
-  auto next = found.begin();
-  const auto take = [&](const at::Tensor* input) {
-    return is_wanted(input) ? *next++ : at::Tensor();
-  };
-  return AttentionGradients{take(inputs[0]), take(inputs[1]), take(inputs[2]), take(inputs[3])};
+      differentiate({operands.q, operands.k, operands.v, operands.bias.value_or(at::Tensor())},
+                    grad, [&](const variable_list& inputs) {
+                      std::tie(operands.q, operands.k, operands.v, operands.bias) =
+                          std::tuple(inputs[0], inputs[1], inputs[2], if_defined(inputs[3]));
+                      return operands.composed();
+                    });
+  return {found[0], found[1], found[2], found[3]};
 }
 
 const PatternOp<decltype(attention_kernel)> attention_op("sparseloom::_attention");

@@ -1,12 +1,13 @@
 #include "csrc/sparse/coalesce.h"
 
 #include <ATen/Parallel.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/util/safe_numerics.h>
 
 #include "csrc/core/launch.h"
-#include "csrc/core/op.h"
 #include "csrc/sparse/coalesce_kernel.h"
 #include "csrc/sparse/pattern_cache.h"
+#include "csrc/sparse/pattern_op.h"
 #include "csrc/sparse/permute.h"
 #include "csrc/sparse/sum.h"
 
@@ -25,8 +26,9 @@ struct Coordinates {
 struct Coalesced {
   at::Tensor crow;
   at::Tensor col;
-  at::Tensor order;   // which sorts the coordinates
-  at::Tensor starts;  // of each distinct one in that order; undefined if all are distinct
+  at::Tensor order;          // which sorts the coordinates
+  at::Tensor starts;         // of each distinct one in that order; undefined if none were merged
+  bool has_repeats = false;  // among the coordinates
 };
 
 Coordinates flat_coordinates(const Subject& subject, const at::Tensor& indices,
@@ -47,13 +49,15 @@ Coordinates flat_coordinates(const Subject& subject, const at::Tensor& indices,
           row_count, shape.back(), indices.size(1) > INT32_MAX ? at::kLong : indices.scalar_type()};
 }
 
-Coalesced sort_on_cpu(const Coordinates& given, SortLayout layout) {
+Coalesced sort_on_cpu(const Coordinates& given, SortLayout layout, Duplicates duplicates) {
   const int64_t entries = given.col.numel();
   const at::Tensor crow = empty_output({given.row_count + 1}, given.index_type);
   const at::Tensor col = empty_output({entries}, given.index_type);
   const at::Tensor order = empty_output({entries}, at::kLong);
-  const at::Tensor starts = empty_output({entries + 1}, at::kLong);
+  const at::Tensor starts =
+      duplicates == Duplicates::Sum ? empty_output({entries + 1}, at::kLong) : at::Tensor();
   int64_t nnz = 0;
+  bool has_repeats = false;
   launch_on_cpu(CoalesceArgs{.entry_rows = indices_of(given.rows),
                              .entry_columns = indices_of(given.col),
                              .entries = entries,
@@ -62,15 +66,16 @@ Coalesced sort_on_cpu(const Coordinates& given, SortLayout layout) {
                              .crow = mutable_indices_of(crow),
                              .col = mutable_indices_of(col),
                              .order = order.mutable_data_ptr<int64_t>(),
-                             .starts = starts.mutable_data_ptr<int64_t>(),
+                             .starts = static_cast<int64_t*>(output_of(starts)),
                              .nnz = &nnz,
+                             .has_repeats = &has_repeats,
                              .threads = at::get_num_threads()});
   if (nnz == entries) {
-    return {crow, col, order};
+    return {crow, col, order, {}, has_repeats};
   }
   // A copy, so that the pattern does not keep the room of the duplicates.
   return {crow, empty_output({nnz}, col.options()).copy_(col.narrow(0, 0, nnz)), order,
-          starts.narrow(0, 0, nnz + 1)};
+          starts.narrow(0, 0, nnz + 1), has_repeats};
 }
 
 at::Tensor row_major_order(const Coordinates& given) {
@@ -84,7 +89,7 @@ at::Tensor row_major_order(const Coordinates& given) {
   return permute(by_column, permute(given.rows, by_column).argsort(/*stable=*/true));
 }
 
-Coalesced sort_by_torch(const Coordinates& given) {
+Coalesced sort_by_torch(const Coordinates& given, Duplicates duplicates) {
   const at::Tensor order = row_major_order(given);
   at::Tensor rows = permute(given.rows, order);
   at::Tensor col = permute(given.col, order);
@@ -94,34 +99,57 @@ Coalesced sort_by_torch(const Coordinates& given) {
   const at::Tensor is_boundary = at::ones(order.numel() + 1, col.options().dtype(at::kBool));
   is_boundary.slice(0, 1, order.numel()).copy_(changes(rows) | changes(col));
   at::Tensor starts;
-  if (!is_boundary.all().item<bool>()) {
+  const bool has_repeats = !is_boundary.all().item<bool>();
+  if (has_repeats && duplicates == Duplicates::Sum) {
     starts = is_boundary.nonzero().flatten();
     rows = rows.index_select(0, starts.slice(0, 0, -1));
     col = col.index_select(0, starts.slice(0, 0, -1));
   }
   const bool is_narrow = given.index_type == at::kInt;
   return {at::_convert_indices_from_coo_to_csr(rows, given.row_count, is_narrow),
-          col.to(given.index_type), order, starts};
+          col.to(given.index_type), order, starts, has_repeats};
 }
 
 Coalesced sort_coordinates(const Subject& subject, const at::Tensor& indices,
-                           c10::SymIntArrayRef shape) {
+                           c10::SymIntArrayRef shape, Duplicates duplicates) {
   const Coordinates given = flat_coordinates(subject, indices, C10_AS_INTARRAYREF_SLOW(shape));
   const auto layout = SortLayout::of(given.col.numel(), given.row_count, given.columns);
-  return indices.is_cpu() && layout ? sort_on_cpu(given, *layout) : sort_by_torch(given);
+  return indices.is_cpu() && layout ? sort_on_cpu(given, *layout, duplicates)
+                                    : sort_by_torch(given, duplicates);
 }
 
-/// The fields of `Coalesced`, all defined.
+/// The tensors of `Coalesced`, all defined.
 std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> coalesce_kernel(
     const at::Tensor& indices, c10::SymIntArrayRef shape, std::string_view op,
     std::string_view argument) {
   check_coordinates({op, argument}, indices, shape.size());
-  const auto [crow, col, order, starts] = sort_coordinates({op, argument}, indices, shape);
+  const auto [crow, col, order, starts, has_repeats] =
+      sort_coordinates({op, argument}, indices, shape, Duplicates::Sum);
   return {crow, col, order,
           starts.defined() ? starts : at::arange(order.numel() + 1, order.options())};
 }
 
+std::tuple<at::Tensor, at::Tensor, at::Tensor> sort_entries_kernel(const at::Tensor& indices,
+                                                                   c10::SymIntArrayRef shape,
+                                                                   std::string_view op,
+                                                                   std::string_view argument) {
+  check_coordinates({op, argument}, indices, shape.size());
+  if (indices.is_meta()) {
+    const c10::SymInt rows = shape.size() == 3 ? shape[0] * shape[1] : shape[0];
+    return {indices.new_empty_symint({rows + 1}), indices.new_empty_symint({indices.sym_size(1)}),
+            indices.new_empty_symint({indices.sym_size(1)}, at::kLong)};
+  }
+  const Coalesced sorted = sort_coordinates({op, argument}, indices, shape, Duplicates::Keep);
+  return {sorted.crow, sorted.col, sorted.order};
+}
+
 const Op<decltype(coalesce_kernel)> coalesce_op("sparseloom::_coalesce");
+const Op<decltype(sort_entries_kernel)> sort_entries_op("sparseloom::_sort_entries");
+
+at::Tensor own_coordinates(const Pattern& pattern) {
+  return pattern.is_batched() ? pattern.indices()
+                              : pattern.indices().to(pattern.stored_col().dtype());
+}
 
 }  // namespace
 
@@ -139,8 +167,8 @@ CSR coalesce(const Subject& indices_subject, const at::Tensor& indices,
   check_values(values_subject, values, indices);
   check_sizes(values_subject, "length", values.sym_sizes().slice(0, 1), indices.sym_size(1));
   // Without the dispatcher, `starts` need not be made if there are no duplicates.
-  const auto [crow, col, order, starts] =
-      is_readable(indices) ? sort_coordinates(indices_subject, indices, shape)
+  const auto [crow, col, order, starts, has_repeats] =
+      is_readable(indices) ? sort_coordinates(indices_subject, indices, shape, Duplicates::Sum)
                            : std::make_from_tuple<Coalesced>(coalesce_op(
                                  indices, shape, indices_subject.op, indices_subject.argument));
   at::Tensor entries = permute(values, order);
@@ -155,7 +183,47 @@ CSR coalesce(const Subject& indices_subject, const at::Tensor& indices,
           entries};
 }
 
+Sorted sort_entries(const Subject& subject, const at::Tensor& indices, c10::SymIntArrayRef shape) {
+  check_coordinates(subject, indices, shape.size());
+  if (!is_readable(indices)) {
+    const auto [crow, col, order] = sort_entries_op(indices, shape, subject.op, subject.argument);
+    return {Pattern::from_stored(crow, col, shape), order};
+  }
+  const Coalesced sorted = sort_coordinates(subject, indices, shape, Duplicates::Keep);
+  const c10::InferenceMode normal_tensors(false);  // Training may follow, and save the order.
+  return {PatternCache::adopt(sorted.crow, sorted.col, shape, sorted.has_repeats),
+          sorted.order.is_inference() ? sorted.order.clone() : sorted.order};
+}
+
+Pattern some_entries(const Pattern& pattern, const at::Tensor& positions) {
+  return sort_entries({"Pattern", "col"}, own_coordinates(pattern).index_select(1, positions),
+                      pattern.sym_shape())
+      .pattern;
+}
+
+CSR sum_repeats(const CSR& a) {
+  const Subject subject{"coalesce", "A"};
+  const Pattern& pattern = a.pattern();
+  PatternCache* cache = is_plain(pattern) ? PatternCache::of(pattern) : nullptr;
+  if (cache == nullptr) {
+    return coalesce(subject, own_coordinates(pattern), subject, a.values(), pattern.sym_shape());
+  }
+  if (!cache->has_repeats()) {
+    return a;
+  }
+  const Distinct distinct = cache->distinct([&] {
+    const auto [crow, col, order, starts, has_repeats] =
+        sort_coordinates(subject, own_coordinates(pattern), pattern.sym_shape(), Duplicates::Sum);
+    return Distinct{PatternCache::adopt(crow, col, pattern.sym_shape()),
+                    PatternCache::adopt(starts, order, {col.sym_size(0), order.sym_size(0)})};
+  });
+  return {distinct.pattern, sum_for_each(distinct.members, a.values(), Axis::Rows)};
+}
+
 TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
+  define_op<sort_entries_op, sort_entries_kernel>(
+      library,
+      "(Tensor indices, SymInt[] shape, str op, str argument) -> (Tensor, Tensor, Tensor)");
   define_sized_by_data_op<coalesce_op, coalesce_kernel>(
       library,
       "(Tensor indices, SymInt[] shape, str op, str argument) -> (Tensor, Tensor, Tensor, Tensor)");

@@ -38,8 +38,8 @@ struct SortLayout {
   }
 };
 
-/// Sorts checked coordinates into a pattern, stably, and merges those that are equal. Only for the
-/// CPU, where torch's sort and the passes around it take several times as long.
+/// Sorts checked coordinates into a pattern, stably, and may merge those that are equal. Only for
+/// the CPU, where torch's sort and the passes around it take several times as long.
 struct CoalesceArgs {
   Indices entry_rows;     // [entries]
   Indices entry_columns;  // [entries]
@@ -49,8 +49,10 @@ struct CoalesceArgs {
   MutableIndices crow;  // [rows + 1]
   MutableIndices col;   // [entries], of which the first `nnz` count
   int64_t* order;       // [entries], which sorts them
-  int64_t* starts;      // [entries + 1], of each distinct one in `order`; set if not all are
+  /// [entries + 1], of each distinct one in `order`; set if not all are. Null to merge none.
+  int64_t* starts;
   int64_t* nnz;
+  bool* has_repeats;
   int64_t threads;
 };
 

@@ -21,7 +21,8 @@ at::Tensor entry_rows_kernel(const at::Tensor& crow, c10::SymInt nnz, std::strin
 
 const Op<decltype(entry_rows_kernel)> entry_rows_op("sparseloom::_entry_rows");
 
-/// Each entry's row in a dense operand whose batch and row dimensions are merged.
+}  // namespace
+
 at::Tensor dense_index(const Pattern& pattern, Axis axis) {
   if (axis == Axis::Columns && !pattern.is_batched()) {
     return pattern.stored_col().to(at::kLong);
@@ -32,8 +33,6 @@ at::Tensor dense_index(const Pattern& pattern, Axis axis) {
   const at::Tensor indices = pattern.indices();
   return indices[0] * pattern.sym_columns() + indices[2];
 }
-
-}  // namespace
 
 at::Tensor entry_rows(const Subject& subject, const at::Tensor& crow, const c10::SymInt& nnz) {
   return entry_rows_op(crow, nnz, subject.op, subject.argument);
@@ -51,6 +50,23 @@ at::Tensor scatter_entries(const Pattern& pattern, const at::Tensor& values, Axi
   const Shape rows = dense_rows(pattern, axis);
   return sum_by(values, dense_index(pattern, axis), pattern.sym_batch() * rows.back())
       .reshape_symint(concat(rows, heads_of(values)));
+}
+
+at::Tensor extremes_of_rows(const Pattern& pattern, const at::Tensor& values, bool is_minimum) {
+  const Shape rows = dense_rows(pattern, Axis::Rows);
+  const at::Tensor index = dense_index(pattern, Axis::Rows);
+  const c10::SymInt count = pattern.sym_batch() * rows.back();
+  // Torch would count a start that equals the extreme among the ties.
+  const at::Tensor extremes =
+      values.new_full_symint(concat(count, heads_of(values)), is_minimum ? INFINITY : -INFINITY)
+          .scatter_reduce(0, over_heads(index, values.dim()).expand_symint(values.sym_sizes()),
+                          values, is_minimum ? "amin" : "amax");
+  return extremes.masked_fill(over_heads(pattern.stored_crow().diff() == 0, values.dim()), 0)
+      .reshape_symint(concat(rows, heads_of(values)));
+}
+
+at::Tensor offsets_of(const at::Tensor& lengths) {
+  return at::constant_pad_nd(lengths.cumsum(0), {1, 0});
 }
 
 c10::List<std::optional<at::Tensor>> as_index_list(const at::Tensor& indices) {

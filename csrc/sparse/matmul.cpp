@@ -139,6 +139,21 @@ at::Tensor matmul(const CSR& a, const at::Tensor& x) {
   return matmul_op(pattern, values, dense, /*transpose=*/false);
 }
 
+at::Tensor matmul(const at::Tensor& x, const CSR& a) {
+  const Pattern& pattern = a.pattern();
+  TORCH_CHECK(a.values().dim() == 1, kMatmul, ": in X @ A, A must have no heads, but its values ",
+              "have shape ", a.values().sym_sizes());
+  TORCH_CHECK(
+      (pattern.is_batched() ? x.dim() == 3 : x.dim() > 0) && x.sym_size(-1) == pattern.sym_rows(),
+      kMatmul, ": in X @ A, X must have shape [", pattern.is_batched() ? "B, rows" : "...", ", ",
+      pattern.sym_rows(), "], but has ", x.sym_sizes());
+  const at::Tensor rows = pattern.is_batched() ? x : x.unsqueeze(0).flatten(0, -2);
+  const at::Tensor out = matmul_op(pattern, autocast_product(a.values()),
+                                   autocast_product(rows).mT(), /*transpose=*/true);
+  return out.mT().contiguous().view_symint(
+      concat(x.sym_sizes().slice(0, x.dim() - 1), pattern.sym_columns()));
+}
+
 TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
   define_differentiable_op<matmul_op, matmul_kernel, matmul_composed, MatmulFunction>(
       library, SPARSELOOM_PATTERN_SCHEMA ", Tensor values, Tensor x, bool transpose) -> Tensor");

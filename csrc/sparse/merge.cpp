@@ -248,7 +248,9 @@ at::Tensor Merge::replay(const at::Tensor& plan, const c10::SymInt& nnz, at::Ten
   return merge_op(plan, nnz, a_values, b_values, alpha, beta, static_cast<int64_t>(op), name);
 }
 
-CSR Merge::operator()(const CSR& a, const CSR& b) const {
+CSR Merge::operator()(const CSR& first, const CSR& second) const {
+  const CSR a = first.coalesce();
+  const CSR b = second.coalesce();
   const Union united = union_of(name, a.pattern(), b.pattern());
   const Pattern& pattern = united.pattern ? *united.pattern : a.pattern();
   return {pattern, replay(united.plan, pattern.sym_nnz(), a.values(), b.values())};

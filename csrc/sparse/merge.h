@@ -15,7 +15,7 @@ struct Merge {
   std::optional<at::Tensor> alpha;  // for Add only
   std::optional<at::Tensor> beta;
 
-  CSR operator()(const CSR& a, const CSR& b) const;
+  CSR operator()(const CSR& first, const CSR& second) const;
 
   /// Replays `plan` to give the union's `nnz` values.
   at::Tensor replay(const at::Tensor& plan, const c10::SymInt& nnz, at::Tensor a_values,

@@ -193,7 +193,20 @@ CSR mul(const CSR& a, const at::Scalar& b) {
                               factor_for({"mul", "b"}, b, a.values())));
 }
 
+// Not by the reciprocal, whose gradient would be NaN at the zero degree of an empty row.
+CSR div(const CSR& a, const at::Tensor& b) {
+  const at::Tensor& values = a.values();
+  const at::Tensor ones =
+      at::ones_symint({values.sym_size(0)}, values.options().dtype(b.scalar_type()));
+  const at::Tensor divisors =
+      b.dim() == 0 ? b : over_heads(mul(a.with_values(ones), b).values(), values.dim());
+  return a.with_values(values / divisors);
+}
+
 CSR mul(const CSR& a, const CSR& b) {
+  if (a.pattern().has_repeats() || b.pattern().has_repeats()) {
+    return mul(a.coalesce(), b.coalesce());
+  }
   const auto [pattern, a_positions, b_positions] = intersection_of("mul", a.pattern(), b.pattern());
   return {pattern, mul_pairs(a.values(), a_positions, b.values(), b_positions)};
 }

@@ -30,11 +30,12 @@ Result derive_to_keep(c10::function_ref<Result()> derive) {
 }  // namespace
 
 Pattern PatternCache::adopt(const at::Tensor& crow, const at::Tensor& col,
-                            c10::SymIntArrayRef shape) {
+                            c10::SymIntArrayRef shape, bool has_repeats) {
   check(crow.device());  // On CUDA, nothing computed under a pending fault may be kept.
   const c10::InferenceMode normal_tensors(false);
   const at::Tensor kept_col = col.is_inference() ? col.clone() : col;
-  auto cache = std::make_shared<PatternCache>(crow, kept_col, C10_AS_INTARRAYREF_SLOW(shape));
+  auto cache =
+      std::make_shared<PatternCache>(crow, kept_col, C10_AS_INTARRAYREF_SLOW(shape), has_repeats);
   at::Tensor marked = at::for_blob(crow.data_ptr(), crow.sizes())
                           .context(new CachePointer(std::move(cache)), release_cache)
                           .options(crow.options())
@@ -63,8 +64,11 @@ PatternCache* PatternCache::of(const Pattern& pattern) {
   return matches ? cache : nullptr;
 }
 
-PatternCache::PatternCache(at::Tensor crow, at::Tensor col, at::IntArrayRef shape)
-    : crow_(std::move(crow)), col_(std::move(col)), shape_(shape.vec()) {}
+PatternCache::PatternCache(at::Tensor crow, at::Tensor col, at::IntArrayRef shape, bool has_repeats)
+    : crow_(std::move(crow)),
+      col_(std::move(col)),
+      shape_(shape.vec()),
+      has_repeats_(has_repeats) {}
 
 // What was derived together with this pattern can never be asked for again.
 PatternCache::~PatternCache() {
@@ -75,18 +79,39 @@ PatternCache::~PatternCache() {
   }
 }
 
-Transposed PatternCache::transposed(c10::function_ref<Transposed()> derive) {
+template <typename Result>
+Result PatternCache::kept_in(std::optional<Result>& field, c10::function_ref<Result()> derive) {
   const std::scoped_lock lock(mutex_);
-  if (transposed_) {
-    of(transposed_->pattern);  // which keeps its indices for this stream too
-    keep_for_current_stream(transposed_->order);
-    return *transposed_;
+  if (field) {
+    of(field->pattern);  // which keeps its indices for this stream too
+    return *field;
   }
-  Transposed result = derive_to_keep(derive);
+  Result result = derive_to_keep(derive);
   if (may_keep(result.pattern)) {
-    transposed_ = result;
+    field = result;
   }
   return result;
+}
+
+Transposed PatternCache::transposed(c10::function_ref<Transposed()> derive) {
+  Transposed result = kept_in(transposed_, derive);
+  keep_for_current_stream(result.order);
+  return result;
+}
+
+Distinct PatternCache::distinct(c10::function_ref<Distinct()> derive) {
+  return kept_in(distinct_, derive);
+}
+
+Looped PatternCache::looped(c10::function_ref<Looped()> derive) {
+  Looped result = kept_in(looped_, derive);
+  keep_for_current_stream(result.origins);
+  keep_for_current_stream(result.loops);
+  return result;
+}
+
+Product PatternCache::product_with(PatternCache& other, c10::function_ref<Product()> derive) {
+  return shared_with(other, &Partner::multiplied, derive);
 }
 
 Union PatternCache::union_with(PatternCache& other, c10::function_ref<Union()> derive) {
@@ -178,13 +203,15 @@ at::Tensor checked_crow(const Subject& subject, const at::Tensor& crow, int64_t 
   return contiguous;
 }
 
-Pattern checked(std::string_view op, const Pattern& pattern, const std::string& prefix) {
-  if (PatternCache::of(pattern) != nullptr) {
+Pattern checked(std::string_view op, const Pattern& pattern, const std::string& prefix,
+                Repeats repeats) {
+  const PatternCache* cache = PatternCache::of(pattern);
+  if (cache != nullptr && (repeats == Repeats::Allowed || !cache->has_repeats())) {
     return pattern;
   }
   at::Tensor crow = checked_crow({op, prefix + "crow"}, pattern.stored_crow(), pattern.nnz());
   at::Tensor col = pattern.stored_col().contiguous();
-  check_indices({op, prefix + "col"}, col, pattern.shape().back(), crow);
+  check_indices({op, prefix + "col"}, col, pattern.shape().back(), crow, repeats);
   return Pattern::from_stored(std::move(crow), std::move(col), pattern.sym_shape());
 }
 

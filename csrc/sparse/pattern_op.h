@@ -40,6 +40,10 @@ class PatternOp<Result(const Pattern&, Args...)> {
   Op<Result(const at::Tensor&, const at::Tensor&, c10::SymIntArrayRef, Args...)> op_;
 };
 
+inline bool is_plain(const Pattern& pattern) {
+  return is_plain(pattern.stored_crow()) && is_plain(pattern.stored_col());
+}
+
 // Not save_for_backward: a hook that offloads saved tensors would part them from their cache.
 inline void save_pattern(AutogradContext* ctx, const Pattern& pattern) {
   ctx->saved_data["crow"] = pattern.stored_crow();

@@ -14,11 +14,12 @@ at::Tensor reorder_composed(const at::Tensor& values, const at::Tensor& order, b
 bool is_host_memory(const at::Tensor& tensor) { return tensor.is_cpu() && is_readable(tensor); }
 
 at::Tensor reorder_kernel(const at::Tensor& values, const at::Tensor& order, bool is_inverse) {
-  if (!is_host_memory(values) || !is_host_memory(order) || values.numel() == 0 ||
-      values.size(0) != order.numel()) {
+  if (!is_host_memory(values) || !is_host_memory(order) || values.numel() == 0) {
     return reorder_composed(values, order, is_inverse);
   }
-  at::Tensor out = empty_output(values.sizes(), values.options());
+  at::DimVector sizes(values.sizes());
+  sizes[0] = order.numel();
+  at::Tensor out = empty_output(sizes, values.options());
   launch_on_cpu(PermuteArgs{.order = order.contiguous().const_data_ptr<int64_t>(),
                             .count = order.numel(),
                             .entry_bytes = out.stride(0) * out.element_size(),
@@ -45,7 +46,8 @@ struct ReorderFunction : torch::autograd::Function<ReorderFunction> {
 };
 
 at::Tensor reorder(const at::Tensor& values, const at::Tensor& order, bool is_inverse) {
-  if (needs_composed(values)) {
+  if (needs_composed(values) ||
+      (is_plain(values) && is_plain(order) && values.size(0) != order.numel())) {
     return reorder_composed(values, order, is_inverse);
   }
   return needs_gradient(values) ? ReorderFunction::apply(values, order, is_inverse)
@@ -56,6 +58,10 @@ at::Tensor reorder(const at::Tensor& values, const at::Tensor& order, bool is_in
 
 at::Tensor permute(const at::Tensor& values, const at::Tensor& order) {
   return reorder(values, order, /*is_inverse=*/false);
+}
+
+at::Tensor gather_rows(const at::Tensor& values, const at::Tensor& rows) {
+  return reorder_kernel(values, rows, /*is_inverse=*/false);
 }
 
 at::Tensor unpermute(const at::Tensor& values, const at::Tensor& order) {

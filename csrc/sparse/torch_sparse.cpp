@@ -183,6 +183,9 @@ CSR CSR::from_torch(const at::Tensor& sparse) {
 }
 
 at::Tensor CSR::to_torch(std::optional<at::Layout> layout) const {
+  if (pattern_.has_repeats()) {
+    return coalesce().to_torch(layout);
+  }
   const at::Layout chosen = layout.value_or(pattern_.is_batched() ? at::kSparse : at::kSparseCsr);
   TORCH_CHECK(chosen == at::kSparse || chosen == at::kSparseCsr,
               "to_torch: layout must be torch.sparse_coo or torch.sparse_csr, but is ", chosen);

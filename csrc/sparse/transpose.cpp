@@ -58,7 +58,7 @@ Transposed transposed_for_kernel(const Pattern& pattern) {
   const auto derive = [&] {
     const auto [crow, col, order] = launch_transpose(pattern);
     const Shape shape = transposed_shape(pattern);
-    return Transposed{cache != nullptr ? PatternCache::adopt(crow, col, shape)
+    return Transposed{cache != nullptr ? PatternCache::adopt(crow, col, shape, cache->has_repeats())
                                        : Pattern::from_stored(crow, col, shape),
                       order};
   };

@@ -9,7 +9,8 @@ namespace {
 /// Two checked patterns, and their caches if both have one.
 struct Pair {
   Pair(std::string_view op, const Pattern& first, const Pattern& second)
-      : a(checked(op, first, "a_")), b(checked(op, second, "b_")) {}
+      : a(checked(op, first, "a_", Repeats::Refused)),
+        b(checked(op, second, "b_", Repeats::Refused)) {}
 
   bool is_cached() const { return a_cache != nullptr && b_cache != nullptr; }
 
@@ -106,16 +107,11 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> intersection_kernel(
 const PatternOp<decltype(union_kernel)> union_op("sparseloom::_union");
 const PatternOp<decltype(intersection_kernel)> intersection_op("sparseloom::_intersection");
 
-bool are_plain(const Pattern& a, const Pattern& b) {
-  return is_plain(a.stored_crow()) && is_plain(a.stored_col()) && is_plain(b.stored_crow()) &&
-         is_plain(b.stored_col());
-}
-
 }  // namespace
 
 Union union_of(std::string_view op, const Pattern& a, const Pattern& b) {
   check_pair(op, a, b);
-  if (are_plain(a, b)) {
+  if (is_plain(a) && is_plain(b)) {
     return find_union({op, a, b});
   }
   const auto [crow, col, plan] = union_op(a, b.stored_crow(), b.stored_col(), op);
@@ -124,7 +120,7 @@ Union union_of(std::string_view op, const Pattern& a, const Pattern& b) {
 
 Intersection intersection_of(std::string_view op, const Pattern& a, const Pattern& b) {
   check_pair(op, a, b);
-  if (are_plain(a, b)) {
+  if (is_plain(a) && is_plain(b)) {
     return find_intersection({op, a, b});
   }
   const auto [crow, col, a_positions, b_positions] =

@@ -70,6 +70,29 @@ def dense_matmul(mask, a, x):
     return (a.unsqueeze(-1) * x.unsqueeze(mask.dim() - 2)).sum(mask.dim() - 1)
 
 
+def dense_reduce(mask, terms, reduce):
+    """Over the stored columns of `[B?, rows, columns, ...]`."""
+    columns, stored = mask.dim() - 1, over_heads(mask, terms)
+    if reduce in ("sum", "mean"):
+        count = stored.sum(columns).clamp_min(1) if reduce == "mean" else 1
+        return terms.masked_fill(~stored, 0).sum(columns) / count
+    sign = 1 if reduce == "max" else -1
+    padded = torch.nn.functional.pad(
+        (sign * terms).masked_fill(~stored, -math.inf).movedim(columns, -1), (0, 1), value=-math.inf
+    )
+    return sign * padded.amax(-1).masked_fill(~stored.any(columns), 0)
+
+
+def dense_messages(mask, x, targets, edges, slope):
+    rows = mask.dim() - 2
+    z = x.unsqueeze(rows) + targets.unsqueeze(rows + 1) + densify(mask, edges)
+    return torch.where(z > 0, z, slope * z)
+
+
+def projected(edges, projection):
+    return torch.einsum("ed,...d->e...", edges, projection)
+
+
 def dense_attention(mask, q, k, v, bias=None, scale=None):
     scores = dense_dots(mask, q, k) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if bias is not None:
@@ -122,6 +145,22 @@ def _sum(dim):
     )
 
 
+def _reduced_matmul(reduce):
+    return Operation(
+        "a k",
+        lambda A, B, a, x: sl.matmul(A.with_values(a), x, reduce),
+        lambda m, n, a, x: dense_reduce(
+            m, densify(m, a).unsqueeze(-1) * x.unsqueeze(m.dim() - 2), reduce
+        ),
+    )
+
+
+def _sparse_product(m, n, a, b):
+    rows = m.dim() - 2
+    left, right = densify(m, a).unsqueeze(rows + 1), densify(n, b).unsqueeze(rows)
+    return (left * right).sum(rows + 2)[(m.unsqueeze(-2) & n.unsqueeze(-3)).any(-1)]
+
+
 def _column_of_each_entry(A):
     indices = A.indices()
     return indices[-1] + (indices[0] * A.shape[-1] if len(A.shape) == 3 else 0)
@@ -161,6 +200,32 @@ OPERATIONS = {
         "a k",
         lambda A, B, a, x: sl.matmul(A.with_values(a), x),
         lambda m, n, a, x: dense_matmul(m, densify(m, a), x),
+    ),
+    "matmul with a mean": _reduced_matmul("mean"),
+    "matmul with a maximum": _reduced_matmul("max"),
+    "matmul with a minimum": _reduced_matmul("min"),
+    "matmul by a sparse matrix": Operation(
+        "a b", lambda A, B, a, b: (A.with_values(a) @ B.with_values(b).T).values, _sparse_product
+    ),
+    "aggregate": Operation(
+        "a k q messages",
+        lambda A, B, a, x, t, e: sl.aggregate(
+            A.with_values(a), x, targets=t, edges=A.with_values(e), negative_slope=0.25
+        ),
+        lambda m, n, a, x, t, e: dense_reduce(
+            m, densify(m, a).unsqueeze(-1) * dense_messages(m, x, t, e, 0.25), "sum"
+        ),
+    ),
+    "message_scores": Operation(
+        "q k q edges projection",
+        lambda A, B, y, x, t, e, p: (
+            sl.message_scores(
+                A, y, x, targets=t, edges=A.with_values(e), projection=p, negative_slope=0.25
+            ).values
+        ),
+        lambda m, n, y, x, t, e, p: (
+            y.unsqueeze(m.dim() - 1) * dense_messages(m, x, t, projected(e, p), 0.25)
+        ).sum(-1)[m],
     ),
     "edge_scores": Operation(
         "u v",
@@ -211,6 +276,9 @@ class Problem:
             "v": (*batch, columns, *heads),
             "q": (*batch, rows, *heads, dim),
             "k": (*batch, columns, *heads, dim),
+            "messages": (self.A.nnz, *heads, dim),
+            "edges": (self.A.nnz, 2),
+            "projection": (*heads, dim, 2),
             "value": (*batch, columns, *heads, dim + 1),
         }
 

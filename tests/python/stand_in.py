@@ -11,7 +11,7 @@ IS_LOADED = hasattr(torch.ops.stand_in, "counts")
 
 # Why, and then the names of the tests, as a regular expression.
 CANNOT_DO = {
-    "needs real graphs": "test_graph_",
+    "needs real graphs": "test_cuda.py.*test_graph_",
     "needs real streams": "follow_the_current_stream|test_known_patterns_never_wait|later_call",
     "needs the CUDA events of torch's reducer": "data_parallel|compressed_dense|step_on_every_rank",
     "needs torch's own CUDA allocator": "values_that_are_not_plain_memory",

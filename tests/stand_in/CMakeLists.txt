@@ -24,8 +24,8 @@ target_link_libraries(stand_in PRIVATE
   -Wl,--push-state,--no-as-needed "${TORCH_DIR}/lib/libtorch_cuda.so" -Wl,--pop-state)
 set_target_properties(stand_in PROPERTIES OUTPUT_NAME sparseloom LIBRARY_OUTPUT_DIRECTORY "${package}/lib")
 
-file(MAKE_DIRECTORY "${package}/lib" "${package}/bin")
-file(GLOB modules CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/torch_ext/sparseloom"
+file(MAKE_DIRECTORY "${package}/lib" "${package}/bin" "${package}/nn")
+file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/torch_ext/sparseloom"
      "${PROJECT_SOURCE_DIR}/torch_ext/sparseloom/*.py")
 foreach(module IN LISTS modules)
   file(CREATE_LINK "${PROJECT_SOURCE_DIR}/torch_ext/sparseloom/${module}" "${package}/${module}" SYMBOLIC)

@@ -1,17 +1,21 @@
 """Differentiable sparse ops and TPU-style embeddings for PyTorch."""
 
-from sparseloom import _pytree, _shape_inference, optim  # noqa: F401
+from sparseloom import _pytree, _shape_inference, nn, optim  # noqa: F401
 from sparseloom._activations import take_gradients, tpu_embedding_activations
 from sparseloom._bags import Bags
 from sparseloom._csr import CSR, add, matmul, mul
 from sparseloom._embedding import Embedding, QuantizedTable, Traffic, clip_grad_norm_
 from sparseloom._functional import (
+    aggregate,
     attention,
     edge_scores,
     log_softmax,
     maximum,
+    message_scores,
     minimum,
+    prune,
     sampled_matmul,
+    scaled_dot_product_attention,
     segment_softmax,
     softmax,
     sum,
@@ -35,6 +39,7 @@ __all__ = [
     "TableConfig",
     "Traffic",
     "add",
+    "aggregate",
     "attention",
     "check",
     "clip_grad_norm_",
@@ -44,10 +49,14 @@ __all__ = [
     "log_softmax",
     "matmul",
     "maximum",
+    "message_scores",
     "minimum",
     "mul",
+    "nn",
     "optim",
+    "prune",
     "sampled_matmul",
+    "scaled_dot_product_attention",
     "segment_softmax",
     "softmax",
     "sum",

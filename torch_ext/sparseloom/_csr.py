@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeGuard, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import scipy.sparse
 
 Parts = tuple[Tensor, Tensor, Tensor]  # crow, col and values, as an op returns them
+Reduce = Literal["sum", "mean", "max", "min"]
 
 
 class CSR:
@@ -44,14 +45,14 @@ class CSR:
         return matrix
 
     @staticmethod
-    def _from_parts(parts: Parts, shape: Sequence[int]) -> CSR:
+    def _from_parts(parts: Parts, shape: Sequence[int], may_repeat: bool = False) -> CSR:
         crow, col, values = parts
-        return CSR._wrap(Pattern._from_stored(crow, col, shape)._intern(), values)
+        return CSR._wrap(Pattern._from_stored(crow, col, shape, None, may_repeat)._intern(), values)
 
     def _stored(self) -> tuple[Tensor, Tensor, Shape, Tensor]:
         """The form in which ops take a matrix."""
-        pattern = self._pattern
-        return pattern._crow, pattern._col, pattern._shape, self._values
+        crow, col, shape = self._pattern._stored()
+        return crow, col, shape, self._values
 
     @staticmethod
     def from_pattern(pattern: Pattern, values: Tensor) -> CSR:
@@ -63,10 +64,25 @@ class CSR:
         return CSR._from_parts(ops._csr_from_coo(indices, values, shape), shape)
 
     @staticmethod
-    def from_edge_index(edge_index: Tensor, num_nodes: int, weights: Tensor | None = None) -> CSR:
-        """From ``[2, edges]`` sources and targets. A row is a target; duplicates are summed."""
-        parts = ops._csr_from_edge_index(edge_index, num_nodes, weights)
-        return CSR._from_parts(parts, (num_nodes, num_nodes))
+    def from_edge_index(
+        edge_index: Tensor,
+        num_nodes: int | tuple[int, int],
+        weights: Tensor | None = None,
+        duplicates: Literal["keep", "sum"] = "keep",
+    ) -> CSR:
+        """From ``[2, edges]`` sources and targets. A row is a target.
+
+        Args:
+            num_nodes: for a bipartite graph, ``(sources, targets)``.
+            duplicates: whether an edge that repeats stays an entry of its own.
+        """
+        sources, targets = num_nodes if isinstance(num_nodes, (tuple, list)) else [num_nodes] * 2
+        sources, targets = (int(n) if isinstance(n, Tensor) else n for n in (sources, targets))
+        crow, col, values, order = ops._csr_from_edge_index(
+            edge_index, sources, targets, weights, duplicates
+        )
+        pattern = Pattern._from_stored(crow, col, (targets, sources), order, order is not None)
+        return CSR._wrap(pattern._intern(), values)
 
     @staticmethod
     def from_dense(tensor: Tensor) -> CSR:
@@ -97,7 +113,10 @@ class CSR:
             for position, matrix in enumerate(matrices)
         ]
         values = torch.cat([matrix.values for matrix in matrices])
-        return CSR.from_coo(torch.cat(indices, 1), values, (len(matrices), *matrices[0].shape))
+        shape = len(matrices), *matrices[0].shape
+        pattern = Pattern._from_coordinates(torch.cat(indices, 1), shape, are_edges=False)
+        pattern._may_repeat &= any(matrix._pattern._may_repeat for matrix in matrices)
+        return CSR.from_pattern(pattern, values)
 
     @staticmethod
     def eye(
@@ -112,6 +131,15 @@ class CSR:
     @property
     def values(self) -> Tensor:
         return self._values
+
+    @property
+    def edge_values(self) -> Tensor:
+        """The values in the order of the ``edge_index`` that the pattern was made from."""
+        return ops._csr_edge_values(*self._stored(), self._pattern._edge_order)
+
+    @property
+    def T(self) -> CSR:
+        return self.transpose()
 
     @property
     def crow(self) -> Tensor:
@@ -147,10 +175,32 @@ class CSR:
         """A matrix that shares this one's pattern, and all that the pattern has derived."""
         return CSR.from_pattern(self._pattern, values)
 
+    def with_edge_values(self, values: Tensor) -> CSR:
+        """:meth:`with_values` for values in the order of ``edge_index``."""
+        pattern = self._pattern
+        entries = ops._pattern_from_edge_values(*pattern._stored(), values, pattern._edge_order)
+        return CSR._wrap(pattern, entries)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> CSR:
+        """Applies an element-wise function to the stored values alone."""
+        return self.with_values(function(self._values))
+
     def transpose(self) -> CSR:
         """Swaps the last two dimensions."""
         *batch, rows, columns = self.shape
-        return CSR._from_parts(ops._csr_transpose(*self._stored()), (*batch, columns, rows))
+        crow, col, values = ops._csr_transpose(*self._stored())
+        order = self._pattern._edge_order
+        if order is not None:
+            order = ops._csr_transpose(*self._pattern._stored(), order)[2]
+        shape = *batch, columns, rows
+        pattern = Pattern._from_stored(crow, col, shape, order, self._pattern._may_repeat)
+        return CSR._wrap(pattern._intern(), values)
+
+    def coalesce(self) -> CSR:
+        """With one entry for each place, which is the sum of those that it had."""
+        if not self._pattern._may_repeat:
+            return self
+        return CSR._from_parts(ops._csr_coalesce(*self._stored()), self.shape)
 
     def to(self, *args: Any, **kwargs: Any) -> CSR:
         """Takes the arguments of ``Tensor.to``. A dtype applies to the values alone."""
@@ -162,11 +212,11 @@ class CSR:
 
     def to_dense(self) -> Tensor:
         """``[*shape, *heads]``."""
-        return ops._csr_to_dense(*self._stored())
+        return ops._csr_to_dense(*self.coalesce()._stored())
 
     def to_torch(self, layout: torch.layout | None = None) -> Tensor:
         """By default ``torch.sparse_csr`` for one matrix, and ``torch.sparse_coo`` for a batch."""
-        return ops._csr_to_torch(*self._stored(), layout)
+        return ops._csr_to_torch(*self.coalesce()._stored(), layout)
 
     def to_scipy(self) -> scipy.sparse.csr_array:
         """A copy of one matrix without heads. SciPy has no 16-bit floats, so those are widened."""
@@ -174,10 +224,9 @@ class CSR:
 
         if len(self.shape) != 2 or self._values.dim() != 1:
             raise ValueError(f"to_scipy: SciPy's CSR holds no batch or heads, but this is {self!r}")
-        values = (
-            self._values.float() if self.dtype in (torch.half, torch.bfloat16) else self._values
-        )
-        arrays = tuple(part.numpy(force=True) for part in (values, self._pattern._col, self.crow))
+        wide = self.to(torch.float32) if self.dtype in (torch.half, torch.bfloat16) else self
+        crow, col, _, values = wide.coalesce()._stored()
+        arrays = tuple(part.numpy(force=True) for part in (values, col, crow))
         return scipy.sparse.csr_array(arrays, shape=self.shape, copy=True)
 
     def __add__(self, other: CSR) -> CSR:
@@ -194,8 +243,26 @@ class CSR:
     def __neg__(self) -> CSR:
         return mul(self, -1)
 
-    def __matmul__(self, other: Tensor) -> Tensor:
+    def __truediv__(self, other: Tensor | float) -> CSR:
+        if not isinstance(other, Tensor):
+            return self.with_values(self._values / other)
+        return CSR._wrap(self._pattern, ops._csr_div(*self._stored(), other))
+
+    def __pow__(self, exponent: Tensor | float) -> CSR:
+        """Of the stored values alone."""
+        if isinstance(exponent, Tensor) and exponent.dim() > 0:
+            raise ValueError(f"pow: the exponent must be one number, but is {exponent.shape}")
+        return self.with_values(self._values**exponent)
+
+    @overload
+    def __matmul__(self, other: CSR) -> CSR: ...
+    @overload
+    def __matmul__(self, other: Tensor) -> Tensor: ...
+    def __matmul__(self, other: CSR | Tensor) -> CSR | Tensor:
         return matmul(self, other)
+
+    def __rmatmul__(self, other: Tensor) -> Tensor:
+        return matmul(other, self)
 
     @classmethod
     def __torch_function__(
@@ -208,13 +275,19 @@ class CSR:
         left, right = args
         if name in ("mul", "imul", "__rmul__"):
             return left.__mul__(right) if isinstance(left, CSR) else right.__rmul__(left)
-        if name in ("matmul", "imatmul") and isinstance(left, CSR):
+        if name in ("matmul", "imatmul"):
+            if torch.compiler.is_dynamo_compiling():
+                keep_the_order_of_matmul()
+            return matmul(left, right)
+        if name in ("__rmatmul__", "__rtruediv__", "__rdiv__", "__rpow__"):
+            left, right = right, left
+        if not isinstance(left, CSR):
+            return NotImplemented
+        if name == "__rmatmul__":
             return left.__matmul__(right)
-        if name == "__rmatmul__" and isinstance(right, CSR):
-            return right.__matmul__(left)
-        if name == "matmul" and torch.compiler.is_dynamo_compiling():
-            keep_the_order_of_matmul()
-        return NotImplemented
+        if name in ("div", "truediv", "itruediv", "__rtruediv__", "__rdiv__"):
+            return left.__truediv__(right)
+        return left.__pow__(right) if name in ("pow", "ipow", "__rpow__") else NotImplemented
 
     def __reduce__(self) -> tuple[Callable[..., CSR], tuple[Pattern, Tensor]]:
         return _unpickle_csr, (self._pattern, self._values)
@@ -264,7 +337,7 @@ def of_the_kind_of(given: object, result: CSR) -> Any:
 def combine(op: str, on_coo: Any, on_csr: Any, A: Sparse, B: CSR | Tensor, *rest: Tensor) -> Sparse:
     if is_coo(A) and is_coo(B):
         return on_coo(A, B, *rest)
-    a, b = as_csr(A, op), as_csr(B, op, "B")
+    a, b = as_csr(A, op).coalesce(), as_csr(B, op, "B").coalesce()
     return of_the_kind_of(A, CSR._from_parts(on_csr(*a._stored(), *b._stored(), *rest), a.shape))
 
 
@@ -289,9 +362,30 @@ def add(
     return combine("add", ops._coo_add, ops._csr_add, A, B, _as_factor(alpha), _as_factor(beta))
 
 
-def matmul(A: CSR | Tensor, X: Tensor) -> Tensor:
-    """The dense product ``A @ X``, for each head."""
-    return ops._csr_matmul(*as_csr(A, "matmul")._stored(), X)
+@overload
+def matmul(A: CSR, X: CSR, reduce: Literal["sum"] = "sum") -> CSR: ...
+@overload
+def matmul(A: CSR | Tensor, X: Tensor, reduce: Reduce = "sum") -> Tensor: ...
+@overload
+def matmul(A: Tensor, X: CSR, reduce: Literal["sum"] = "sum") -> Tensor: ...
+def matmul(A: CSR | Tensor, X: CSR | Tensor, reduce: Reduce = "sum") -> CSR | Tensor:
+    """``A @ X`` for each head. It is sparse if both are, and otherwise dense.
+
+    For a sparse ``A`` and a dense ``X``, ``reduce`` may take the mean, maximum or minimum of a
+    row's terms in place of their sum. An empty row gives 0.
+    """
+    if _is_dense(X):
+        return ops._csr_matmul(*as_csr(A, "matmul")._stored(), X, reduce)
+    b = as_csr(X, "matmul", "X")
+    if reduce != "sum":
+        raise ValueError(f"matmul: with a sparse X, reduce must be 'sum', but is {reduce!r}")
+    if _is_dense(A):
+        return ops._csr_rmatmul(*b._stored(), A)
+    a = as_csr(A, "matmul")
+    shape = *a.shape[:-1], b.shape[-1]
+    return of_the_kind_of(
+        A, CSR._from_parts(ops._csr_matmul_csr(*a._stored(), *b._stored()), shape)
+    )
 
 
 def _checked(pattern: Pattern, values: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import overload
 
 from torch import Tensor
 
-from sparseloom._csr import CSR, Sparse, as_csr, combine, is_coo, of_the_kind_of
+from sparseloom._csr import CSR, Reduce, Sparse, as_csr, combine, is_coo, of_the_kind_of
 from sparseloom._library import ops
 from sparseloom._pattern import Pattern
 
@@ -61,6 +61,13 @@ def minimum(A: Sparse, B: CSR | Tensor) -> Sparse:
     return combine("minimum", ops._coo_minimum, ops._csr_minimum, A, B)
 
 
+def prune(A: Sparse) -> Sparse:
+    """Without the stored zeros. An entry with heads stays unless all of them are zero."""
+    a = as_csr(A, "prune")
+    pruned = CSR._from_parts(ops._csr_prune(*a._stored()), a.shape, a._pattern._may_repeat)
+    return of_the_kind_of(A, pruned)
+
+
 def sum(A: CSR | Tensor, dim: int) -> Tensor:
     """The dense sum over one dimension of ``A.shape``."""
     return ops._csr_sum(*as_csr(A, "sum")._stored(), dim)
@@ -88,6 +95,68 @@ def sampled_matmul(A: CSR | Pattern | Tensor, Q: Tensor, K: Tensor) -> CSR | Ten
     )
 
 
+def _message_terms(
+    pattern: Pattern,
+    X: Tensor,
+    targets: Tensor | None,
+    edges: CSR | Tensor | None,
+    projection: Tensor | None,
+    negative_slope: float,
+) -> tuple[object, ...]:
+    if not isinstance(edges, CSR):
+        return X, targets, edges, projection, negative_slope, False
+    if edges.pattern is not pattern and edges.pattern != pattern:
+        raise ValueError("edges must be a tensor, or a matrix with the pattern of A")
+    return X, targets, edges.values, projection, negative_slope, True
+
+
+def aggregate(
+    A: CSR | Pattern | Tensor,
+    X: Tensor,
+    reduce: Reduce = "sum",
+    *,
+    targets: Tensor | None = None,
+    edges: CSR | Tensor | None = None,
+    projection: Tensor | None = None,
+    negative_slope: float = 1.0,
+) -> Tensor:
+    """Reduces each row's messages, times the values of ``A``. An empty row gives 0.
+
+    The message of entry ``e = (i, j)``, which is never stored, is
+    ``leaky_relu(X[j] + targets[i] + projection @ edges[e])``.
+
+    Args:
+        edges: ``[nnz, edge_dim]``, or without a projection ``[nnz, heads?, dim]``, in the order
+            of ``edge_index``; or a matrix with the pattern of ``A``, which has them as its values.
+        projection: ``[heads?, dim, edge_dim]``.
+    """
+    matrix = A if isinstance(A, Pattern) else as_csr(A, "aggregate")
+    pattern = _as_pattern(matrix, "aggregate")
+    values = matrix.values if isinstance(matrix, CSR) else None
+    terms = _message_terms(pattern, X, targets, edges, projection, negative_slope)
+    return ops._pattern_aggregate(*pattern._stored(), pattern._edge_order, values, reduce, *terms)
+
+
+def message_scores(
+    A: CSR | Pattern,
+    Y: Tensor,
+    X: Tensor,
+    *,
+    targets: Tensor | None = None,
+    edges: CSR | Tensor | None = None,
+    projection: Tensor | None = None,
+    negative_slope: float = 1.0,
+) -> CSR:
+    """``Y[i] . message`` at each entry ``(i, j)``, for the messages of :func:`aggregate`.
+
+    A ``Y`` of ``[heads?, dim]`` serves every row.
+    """
+    pattern = _as_pattern(A, "message_scores")
+    terms = _message_terms(pattern, X, targets, edges, projection, negative_slope)
+    scores = ops._pattern_message_scores(*pattern._stored(), pattern._edge_order, Y, *terms)
+    return of_the_kind_of(A, CSR._wrap(pattern, scores))
+
+
 def attention(
     Q: Tensor,
     K: Tensor,
@@ -110,3 +179,32 @@ def attention(
     if isinstance(A, Pattern):
         return ops._pattern_attention(*A._stored(), Q, K, V, scale, bias, dropout_p)
     return ops._csr_attention(*as_csr(A, "attention")._stored(), Q, K, V, scale, bias, dropout_p)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pattern: Pattern,
+    dropout_p: float = 0.0,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Torch's function of this name, on ``[batch, heads, length, dim]``, with a pattern as mask.
+
+    One pattern serves the whole batch, and a batched one gives each example its own. A query that
+    sees no key gives zeros.
+    """
+    if not isinstance(pattern, Pattern):
+        raise TypeError(
+            "scaled_dot_product_attention: pattern must be an sl.Pattern, but is "
+            f"{type(pattern).__name__}; sl.Pattern.from_mask makes one from a mask"
+        )
+    if isinstance(scale, bool):
+        raise TypeError(
+            "scaled_dot_product_attention: scale must be a number; in place of is_causal, pass "
+            "pattern & sl.Pattern.causal(length)"
+        )
+    return ops._pattern_scaled_dot_product_attention(
+        *pattern._stored(), query, key, value, dropout_p, scale, enable_gqa
+    )

@@ -28,6 +28,11 @@ FOREACH_PREFIX = "_foreach_"
 SUBMODULES_KEY = "_modules"
 
 
+def is_transforming() -> bool:
+    """Whether a transform of ``torch.func`` is in progress."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def version_of(tensor: Tensor) -> int:
     """How often it has been changed in place."""
     return tensor._version

@@ -43,13 +43,15 @@ std::vector<std::string> overrides_of(const Arguments& arguments) {
 void run_init(const Arguments& arguments) {
   const InitialConfig initial = initial_config({.file = arguments.operand,
                                                 .label = arguments.value("label"),
+                                                .edges = arguments.value("edges"),
+                                                .node = arguments.value("node"),
                                                 .ignore = arguments.values("ignore"),
                                                 .keep = arguments.values("keep"),
                                                 .test = arguments.value("test"),
                                                 .columns = arguments.values("columns"),
                                                 .overrides = overrides_of(arguments)});
   check_keys(initial.config);
-  if (initial.saw_all_rows) {
+  if (initial.has_unread_rows) {
     // Reading the rows as `train` will finds what only a --set or another file can mend.
     const Dataset rows(initial.config, task_of(initial.config));
   }
@@ -129,6 +131,8 @@ const std::vector<Command>& all_commands() {
        "FILE",
        "Prints a working config for a data file.",
        {{"label", "COLUMN", "the column to predict", Use::required},
+        {"edges", "FILE", "makes the rows the nodes of a graph with these edges"},
+        {"node", "COLUMN", "the ids by which the edges name nodes; found if not given"},
         {"ignore", "COLUMNS", "columns to leave out, with commas", Use::repeated},
         {"keep", "COLUMNS", "suspect columns to use anyway, with commas; * for all", Use::repeated},
         {"test", "FILE", "rows for the final figures"},

@@ -154,7 +154,8 @@ void add_training_files(Encoding& encoding, ChunkWriter& writer, const fs::path&
   Learner learner(encoding);
   const ParsedRows parsed(encoding, sightings, learner, folder);
   if (encoding.spec.graph) {
-    encoding.edges = read_edges(encoding.spec.graph->edges, encoding.spec, encoding.nodes);
+    encoding.edges =
+        read_edges(encoding.spec.graph->edges, encoding.spec.edge_format(), encoding.nodes);
   }
   learner.finish(std::move(sightings));
   const auto encode = [&](Rows& rows) {

@@ -222,7 +222,7 @@ Graph Encoder::read_graph(const std::string& path, const ReadOptions& options) c
   const Vocabulary& ids = source.parser().nodes();
   const Edges edges = options.edges.empty()
                           ? renumber_edges(*encoding_, ids, path)
-                          : read_edges({options.edges}, spec, ids, options.encoding);
+                          : read_edges({options.edges}, spec.edge_format(), ids, options.encoding);
   return to_graph(std::move(nodes), edges, spec, options.labels);
 }
 

@@ -13,7 +13,7 @@ namespace {
 /// A missing number becomes 0, which is the mean. Its flag, if any, follows all the numbers.
 void encode_numbers(const FeatureSpec& feature, const FeatureEncoding& learned,
                     const std::vector<int32_t>& always_present, const Rows& rows, Column& column) {
-  const size_t count = feature.columns.size();
+  const size_t count = feature.number_count();
   column.numbers.assign(rows.size * feature.info.width, 0);
   for (int64_t row = 0; row < rows.size; ++row) {
     float* out = &column.numbers[row * feature.info.width];
@@ -22,8 +22,9 @@ void encode_numbers(const FeatureSpec& feature, const FeatureEncoding& learned,
       const auto [mean, stddev] = learned.scales[i];
       out[i] = static_cast<float>(zero_if_nan((value - mean) / stddev));
       if (std::isinf(out[i])) {
-        throw UserError(rows.source.at(rows.lines[row]), ", column ", quote(feature.columns[i]),
-                        ": ", value, " is too far from the training rows' values for float32");
+        throw UserError(rows.source.at(rows.lines[row]), ", column ",
+                        quote(feature.columns[i % feature.columns.size()]), ": ", value,
+                        " is too far from the training rows' values for float32");
       }
       if (feature.missing_flag) {
         out[count + i] = static_cast<float>(std::isnan(value));

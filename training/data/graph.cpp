@@ -12,6 +12,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr size_t kMostEdgeColumns = 16;  // without a header
+
 /// The column that the config names, or else the first that has one of the `usual` names.
 std::string edge_column(const std::string& configured, const std::vector<std::string>& names,
                         const std::vector<std::string>& usual) {
@@ -21,9 +23,9 @@ std::string edge_column(const std::string& configured, const std::vector<std::st
 
 /// The source, the target and perhaps the weight. Names the columns in `options` if the file's
 /// first row is an edge.
-std::vector<ColumnRequest> edge_columns(const fs::path& file, const DataSpec& spec,
+std::vector<ColumnRequest> edge_columns(const fs::path& file, const EdgeFormat& spec,
                                         const Vocabulary& nodes, FileOptions& options) {
-  const GraphSpec& graph = *spec.graph;
+  const GraphSpec& graph = spec.graph;
   const bool is_format_1 = spec.spelling.is_format_1;
   std::vector<std::string> names = open_file(file, options, {})->names();
   if (names.size() < 2) {
@@ -33,7 +35,12 @@ std::vector<ColumnRequest> edge_columns(const fs::path& file, const DataSpec& sp
     Ids ids(spec.spelling, 0);
     return is_integer(ids.of(name)) || nodes.find(ids.of(name)) != Vocabulary::kUnknown;
   };
-  if (is_id(names[0]) || is_id(names[1])) {
+  if (!is_parquet(file) && !names[0].empty() && (is_id(names[0]) || is_id(names[1]))) {
+    if (names.size() > kMostEdgeColumns && !is_format_1) {
+      throw UserError(file.string(), ": has ", names.size(),
+                      " columns and no header; an edge file ",
+                      "needs a row for each edge, so transpose an edge_index before you save it");
+    }
     for (size_t i = 0; i < names.size(); ++i) {
       names[i] = i == 0   ? "source"
                  : i == 1 ? "target"
@@ -66,7 +73,7 @@ std::vector<ColumnRequest> edge_columns(const fs::path& file, const DataSpec& sp
   return requests;
 }
 
-void read_edge_table(const fs::path& file, const DataSpec& spec, const std::string& encoding,
+void read_edge_table(const fs::path& file, const EdgeFormat& spec, const std::string& encoding,
                      const Vocabulary& nodes, Edges& edges) {
   FileOptions options{
       .encoding = encoding, .quoted = spec.files.quoted, .escaped = spec.files.escaped};
@@ -86,7 +93,7 @@ void read_edge_table(const fs::path& file, const DataSpec& spec, const std::stri
     for (size_t row = 0; row < block->size(); ++row) {
       if (sources[row] == Vocabulary::kUnknown || targets[row] == Vocabulary::kUnknown) {
         block->fail(sources[row] == Vocabulary::kUnknown ? 0 : 1, row, "is an unknown node",
-                    spec.graph->node.empty()
+                    spec.graph.node.empty()
                         ? "; without data.graph.node, nodes are numbered from 0 in the data file"
                         : "");
       }
@@ -100,24 +107,46 @@ void read_edge_table(const fs::path& file, const DataSpec& spec, const std::stri
   }
 }
 
+/// An edge whose reverse is listed keeps its own weight, so either way of listing gives one graph.
+void add_missing_reverses(Edges& edges) {
+  std::vector<std::pair<int32_t, int32_t>> listed(edges.sources.size());
+  for (size_t i = 0; i < listed.size(); ++i) {
+    listed[i] = {edges.sources[i], edges.targets[i]};
+  }
+  std::ranges::sort(listed);
+  for (size_t i = 0; i < listed.size(); ++i) {
+    const std::pair reverse(edges.targets[i], edges.sources[i]);
+    if (!std::ranges::binary_search(listed, reverse)) {
+      edges.sources.push_back(reverse.first);
+      edges.targets.push_back(reverse.second);
+      edges.weights.push_back(edges.weights[i]);
+    }
+  }
+}
+
 }  // namespace
 
-Edges read_edges(const std::vector<std::string>& paths, const DataSpec& spec,
+bool is_matrix_market(const fs::path& file, const std::string& encoding) {
+  return !is_parquet(file) &&
+         (file.extension() == ".mtx" || trim(TextFile(file, encoding).pending()).starts_with("%%"));
+}
+
+Edges read_edges(const std::vector<std::string>& paths, const EdgeFormat& spec,
                  const Vocabulary& nodes, const std::string& other_encoding) {
   const std::string& encoding = other_encoding.empty() ? spec.files.encoding : other_encoding;
   Edges edges;
   for (const fs::path& file : input_files(paths)) {
-    if (!is_parquet(file)) {
-      TextFile text(file, encoding);
-      if (trim(text.pending()).starts_with("%%") || file.extension() == ".mtx") {
-        read_matrix_market(std::move(text), nodes.size(), edges);
-        continue;
-      }
+    if (is_matrix_market(file, encoding)) {
+      read_matrix_market(TextFile(file, encoding), nodes.size(), edges);
+    } else {
+      read_edge_table(file, spec, encoding, nodes, edges);
     }
-    read_edge_table(file, spec, encoding, nodes, edges);
   }
-  if (!spec.graph->weighted) {
+  if (!spec.graph.weighted) {
     std::ranges::fill(edges.weights, 1.0F);
+  }
+  if (spec.graph.undirected) {
+    add_missing_reverses(edges);
   }
   return edges;
 }

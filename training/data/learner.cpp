@@ -43,7 +43,7 @@ Learner::Learner(Encoding& encoding)
       frequent_ids_(spec_.tables.size()),
       quantiles_(spec_.features.size()) {
   for (const FeatureSpec& feature : spec_.features) {
-    moments_.emplace_back(feature.columns.size());
+    moments_.emplace_back(feature.number_count());
   }
 }
 

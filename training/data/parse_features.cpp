@@ -63,7 +63,8 @@ Column RowParser::parse_feature(const Block& block, const FeatureSpec& feature) 
     case FeatureType::kHistory:
       return parse_history(block, feature);
     default:
-      return parse_numbers(block, feature);
+      return feature.vector_length > 0 ? parse_vectors(block, feature)
+                                       : parse_numbers(block, feature);
   }
 }
 
@@ -211,6 +212,45 @@ Column RowParser::parse_numbers(const Block& block, const FeatureSpec& feature) 
     }
   }
   return column;
+}
+
+/// A missing vector is so many missing numbers.
+Column RowParser::parse_vectors(const Block& block, const FeatureSpec& feature) {
+  const size_t column = position(feature.columns[0]);
+  const Spelling& spelling = spec_.spelling;
+  std::vector<double> numbers;
+  for (size_t row = 0; row < block.size(); ++row) {
+    const auto add = [&](const auto& given) {
+      const Cell element(given);
+      const std::optional<double> number =
+          spelling.missing.contains(element)
+              ? std::optional<double>(NAN)
+              : number_in(element, block.separator != 0 && spelling.decimal_comma == true);
+      if (!number || std::isinf(*number)) {
+        block.fail(column, row, "has ", quote(element.spelled()), ", which is not a finite number");
+      }
+      numbers.push_back(*number);
+    };
+    const size_t start = numbers.size();
+    if (const Cell& cell = block.columns[column].cells[row]; cell.is_list()) {
+      std::ranges::for_each(cell.elements(), add);
+    } else if (cell.is_text() && is_bracketed(cell.text())) {
+      for_each_bracketed(cell.text(), separator_in_brackets(cell.text()),
+                         [&](std::string_view part) { part.empty() ? void() : add(part); });
+    } else if (!spelling.missing.contains(cell)) {
+      cell.is_text() ? for_each_part(cell.text(), feature.separator, add) : add(cell);
+    }
+    const size_t found = numbers.size() - start;
+    if (found != 0 && found != feature.number_count()) {
+      block.fail(column, row, "has ", found, " numbers, but ", feature.path, ".length is ",
+                 feature.vector_length);
+    }
+    numbers.resize(start + feature.number_count(), NAN);
+  }
+  if (feature.logarithm) {
+    take_signed_logs(numbers);
+  }
+  return {.raw_numbers = std::move(numbers)};
 }
 
 }  // namespace sparseloom::training

@@ -62,6 +62,7 @@ class RowParser {
   Column parse_dates(const Block& block, const FeatureSpec& feature);
   Column parse_history(const Block& block, const FeatureSpec& feature);
   Column parse_numbers(const Block& block, const FeatureSpec& feature);
+  Column parse_vectors(const Block& block, const FeatureSpec& feature);
   IdList single_ids(const Block& block, const std::string& column);
   std::vector<int32_t> look_up(const FeatureSpec& feature, IdSpan ids);
 

@@ -38,6 +38,10 @@ const std::vector<TypeEntry> kTypes = {
      FeatureType::kNumber,
      FeatureKind::kNumbers,
      {"column", "columns", "transform", "missing_flag"}},
+    {"vector",
+     FeatureType::kNumber,
+     FeatureKind::kNumbers,
+     {"column", "length", "transform", "separator"}},
 };
 
 std::string filled_text_or(const Node& node, const std::string& fallback = "") {
@@ -91,7 +95,12 @@ FeatureSpec parse_feature(const Node& node, const Node::Names& tables) {
     feature.logarithm = transform == "log";
     feature.standardize = transform != "none";
     feature.missing_flag = node["missing_flag"].boolean_or(false);
-    feature.info.width = std::ssize(feature.columns) * (feature.missing_flag ? 2 : 1);
+    if (entry.name == "vector") {
+      feature.vector_length = node["length"].required().integer(1, kMaxSequenceLength);
+      feature.separator = filled_text_or(node["separator"], feature.separator);
+    }
+    feature.info.width =
+        static_cast<int64_t>(feature.number_count()) * (feature.missing_flag ? 2 : 1);
     return feature;
   }
   if (!node["table"]) {
@@ -173,18 +182,6 @@ LabelSpec parse_label(const Node& data, Task task) {
   return label;
 }
 
-GraphSpec parse_graph(const Node& node) {
-  node.allow_keys({"edges", "node", "source", "target", "weight"});
-  GraphSpec graph{some_texts(node["edges"]), filled_text_or(node["node"]),
-                  filled_text_or(node["source"]), filled_text_or(node["target"])};
-  if (node["weight"].is_text()) {
-    graph.weight = filled_text_or(node["weight"]);
-  } else {
-    graph.weighted = node["weight"].boolean_or(true);
-  }
-  return graph;
-}
-
 std::string settings_text(const Node& config) {
   Json settings = {{"data", config["data"].json()}};
   for (const Node& feature : config["features"].members()) {
@@ -254,6 +251,19 @@ FileOptions parse_file_options(const Node& data) {
                            quote(separator));
   }
   return options;
+}
+
+GraphSpec parse_graph(const Node& node) {
+  node.allow_keys({"edges", "node", "source", "target", "weight", "undirected"});
+  GraphSpec graph{some_texts(node["edges"]), filled_text_or(node["node"]),
+                  filled_text_or(node["source"]), filled_text_or(node["target"])};
+  if (node["weight"].is_text()) {
+    graph.weight = filled_text_or(node["weight"]);
+  } else {
+    graph.weighted = node["weight"].boolean_or(true);
+  }
+  graph.undirected = node["undirected"].boolean_or(false);
+  return graph;
 }
 
 Spelling parse_spelling(const Node& data, bool is_format_1) {

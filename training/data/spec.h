@@ -37,6 +37,9 @@ struct FeatureSpec {
   bool logarithm = false;  // numbers
   bool standardize = false;
   bool missing_flag = false;
+  int64_t vector_length = 0;  ///< above 0 if the column holds lists of this many
+
+  size_t number_count() const { return vector_length > 0 ? vector_length : columns.size(); }
 
   bool reads_ids() const {
     return type != FeatureType::kDate && type != FeatureType::kBuckets &&
@@ -75,6 +78,14 @@ struct GraphSpec {
   std::string target;
   std::string weight;
   bool weighted = true;
+  bool undirected = false;
+};
+
+/// The parts of a config that say how edges are read.
+struct EdgeFormat {
+  const GraphSpec& graph;
+  const FileOptions& files;
+  const Spelling& spelling;
 };
 
 struct DataSpec {
@@ -99,10 +110,13 @@ struct DataSpec {
 
   std::vector<TableSpec> tables;
   std::vector<FeatureSpec> features;
+
+  EdgeFormat edge_format() const { return {graph.value(), files, spelling}; }
 };
 
 /// These read their keys of a config's `data`.
 FileOptions parse_file_options(const Node& data);
+GraphSpec parse_graph(const Node& node);
 Spelling parse_spelling(const Node& data, bool is_format_1 = false);
 
 /// The paths under each key of `data` that names files.

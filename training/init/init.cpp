@@ -7,6 +7,7 @@
 #include "training/config/load.h"
 #include "training/data/labels.h"
 #include "training/data/spec.h"
+#include "training/init/graph.h"
 #include "training/init/held_out.h"
 #include "training/init/recipe.h"
 #include "training/init/strays.h"
@@ -29,6 +30,8 @@ struct Columns {
   std::vector<ColumnRequest> requests;  ///< the label, then all that are not ignored
   std::set<std::string> kept;
   bool keeps_all = false;
+  std::string node;               ///< of a graph
+  std::set<std::string> ignored;  ///< but requested, since they may be the ids of nodes
 
   bool keeps(const ColumnProfile& column) const { return keeps_all || kept.contains(column.name); }
 };
@@ -50,7 +53,12 @@ Columns choose_columns(const InitOptions& options, FileOptions files) {
   Columns columns{{{name_of(options.label, "--label"), "--label"}}};
   std::set<std::string> taken = {columns.requests[0].name};
   for (const std::string& name : split_lists(options.ignore)) {
-    taken.insert(name_of(name, "--ignore"));
+    const std::string column = name_of(name, "--ignore");
+    (!options.edges.empty() && is_named_as_nodes(column) ? columns.ignored : taken).insert(column);
+  }
+  if (!options.node.empty()) {
+    const size_t position = find_columns(names, {{options.node, "--node"}}, file)[0].position;
+    columns.node = names[position].empty() ? unnamed(position) : names[position];
   }
   for (const std::string& name : split_lists(options.keep)) {
     columns.keeps_all |= name == "*";
@@ -80,6 +88,9 @@ Uses find_uses(const Profile& profile, const LabelRole& label, const Columns& co
     note(concat("left out ", quote(column.name), ": ", reason));
   };
   for (const ColumnProfile& column : std::span(profile.columns).subspan(1)) {
+    if (column.name == columns.node || columns.ignored.contains(column.name)) {
+      continue;
+    }
     if (is_split_column(column)) {
       const bool is_better = uses.split == nullptr || loose_name(column.name) == "split";
       const ColumnProfile* other = is_better ? std::exchange(uses.split, &column) : &column;
@@ -191,7 +202,10 @@ InitialConfig initial_config(const InitOptions& options) {
   if (!options.columns.empty()) {
     files.columns = split_lists(options.columns);
   }
-  const Columns columns = choose_columns(options, files);
+  if (options.edges.empty() && !options.node.empty()) {
+    throw UserError("--node needs --edges");
+  }
+  Columns columns = choose_columns(options, files);
   const std::vector<ColumnRequest>& requests = columns.requests;
   Spelling spelling = parse_spelling(given);
   Profile profile = profile_columns(options.file, files, spelling, requests);
@@ -214,8 +228,22 @@ InitialConfig initial_config(const InitOptions& options) {
   note(concat("the label ", quote(profile.columns[0].name), " is read as ",
               label.task == Task::kRegression ? "a number" : concat(label.classes, " classes")));
 
+  Json graph;
+  if (!options.edges.empty()) {
+    input_files(options.edges);
+    graph = {{"edges", std::filesystem::absolute(options.edges).string()}, {"undirected", true}};
+    const Node settings = with_overrides({{"data", {{"graph", graph}}}}, options.overrides);
+    if (columns.node.empty()) {
+      columns.node = find_node_column(options.file, profile, columns.kept,
+                                      {parse_graph(settings["data"]["graph"]), files, spelling});
+    }
+    if (!columns.node.empty()) {
+      graph["node"] = columns.node;
+    }
+  }
+
   const Uses uses = find_uses(profile, label, columns);
-  if (uses.features.empty()) {
+  if (uses.features.empty() && columns.node.empty()) {
     throw UserError(options.file, ": no column is left to predict the label from");
   }
   Json config = {{"version", kConfigVersion},
@@ -246,10 +274,19 @@ InitialConfig initial_config(const InitOptions& options) {
   if (day_first.size() == 1) {
     config["data"]["date_order"] = *day_first.begin() ? "day_first" : "month_first";
   }
-  Recipe recipe(profile);
+  Recipe recipe(profile, !graph.is_null());
   recipe.add(uses.features, is_by_time ? uses.time : nullptr);
+  if (uses.features.empty()) {
+    recipe.add_with_table(columns.node, Json::object());
+  }
   recipe.write(config, label);
-  return {with_overrides(std::move(config), options.overrides), profile.has_all_rows};
+  if (!graph.is_null()) {
+    config["data"]["graph"] = graph;
+    use_graph(config, Dataset(with_overrides(config, options.overrides), label.task), label,
+              recipe);
+  }
+  return {with_overrides(std::move(config), options.overrides),
+          profile.has_all_rows && graph.is_null()};
 }
 
 }  // namespace sparseloom::training

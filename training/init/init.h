@@ -11,6 +11,8 @@ namespace sparseloom::training {
 struct InitOptions {
   std::string file;
   std::string label;
+  std::string edges;                   ///< --edges, or empty
+  std::string node;                    ///< --node, or empty
   std::vector<std::string> ignore;     ///< each --ignore; one may list several, with commas
   std::vector<std::string> keep;       ///< each --keep, likewise; "*" is every column
   std::string test;                    ///< --test, or empty
@@ -20,7 +22,7 @@ struct InitOptions {
 
 struct InitialConfig {
   Node config;
-  bool saw_all_rows;
+  bool has_unread_rows;  ///< that are few enough to read as `train` will
 
   /// One line for each key of a section, or layer of the model.
   std::string text() const;

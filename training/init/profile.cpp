@@ -70,6 +70,8 @@ void observe(const Block& block, size_t position, const Spelling& spelling, cons
   for (size_t row = 0; row < slots.size(); ++row) {
     const Cell cell = cells.empty() ? Cell() : cells[row];
     const std::string_view value = ids.of(cell);
+    column.has_float_elements |=
+        cell.is_list() && std::ranges::count(cell.elements(), Cell::Type::kReal, &Cell::type) > 0;
     int32_t index = ColumnProfile::kMissing;
     if (missing.contains(value)) {
       ++column.missing;

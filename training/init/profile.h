@@ -16,6 +16,7 @@ struct ColumnProfile {
 
   std::string name;
   bool is_list = false;
+  bool has_float_elements = false;  ///< by their type, whole or not
   int64_t missing = 0;
   /// The cells that are missing among numbers, but are ids of their own: "", "NA" and so on.
   std::set<std::string> missing_spellings;

@@ -12,6 +12,8 @@ constexpr int64_t kDim = 16;
 constexpr int64_t kHashBuckets = 1 << 20;
 /// With more, a table of buckets for each would outweigh the rest of the model.
 constexpr int64_t kMostSingleNumbers = 200;
+/// All of a graph's rows are in memory at once.
+constexpr int64_t kMostSingleNumbersOfNodes = 20;
 /// Later rows bring many new users and items.
 constexpr double kUnseenRateOverTime = 0.1;
 
@@ -23,7 +25,17 @@ void Recipe::add(const std::vector<std::pair<const ColumnProfile*, ColumnRole>>&
                                              [](const auto& each) { return each.second.kind; });
   for (const auto& [column, role] : columns) {
     if (role.kind == ColumnRole::kNumber) {
-      add_number(*column, role, numbers > kMostSingleNumbers);
+      add_number(*column, role,
+                 numbers > (is_graph_ ? kMostSingleNumbersOfNodes : kMostSingleNumbers));
+    } else if (role.kind == ColumnRole::kVector) {
+      // Standardising would blow up the rare words of a text's vector.
+      Json& feature =
+          features_[column->name] = {{"type", "vector"},
+                                     {"length", role.length},
+                                     {"transform", role.is_large ? "standardize" : "none"}};
+      if (!role.separator.empty() && !role.brackets) {
+        feature["separator"] = role.separator;
+      }
     } else if (role.kind == ColumnRole::kDate) {
       // The year of a later row is new, and so is its month, unless months have come round.
       const Json parts = column != time                ? Json{"year", "month", "weekday", "hour"}

@@ -11,7 +11,7 @@ namespace sparseloom::training {
 
 class Recipe {
  public:
-  explicit Recipe(const Profile& profile) : rows_(profile.rows) {
+  Recipe(const Profile& profile, bool is_graph) : rows_(profile.rows), is_graph_(is_graph) {
     for (const ColumnProfile& column : profile.columns) {
       names_.insert(column.name);
     }
@@ -20,17 +20,18 @@ class Recipe {
   /// `time` is the column whose latest rows are held out, if there is one.
   void add(const std::vector<std::pair<const ColumnProfile*, ColumnRole>>& columns,
            const ColumnProfile* time);
+  void add_with_table(const std::string& name, Json feature);
   /// Adds all but `data` to the config.
   void write(Json& config, const LabelRole& label);
+  /// One that no column, feature or layer has.
+  std::string fresh_name(std::string name);
 
  private:
   void add_number(const ColumnProfile& column, const ColumnRole& role, bool is_one_of_many);
   void add_ids(const ColumnProfile& column, const ColumnRole& role, bool is_for_later_rows);
-  void add_with_table(const std::string& name, Json feature);
-  /// One that no column, feature or layer has.
-  std::string fresh_name(std::string name);
 
   int64_t rows_;
+  bool is_graph_;
   std::set<std::string> names_;
   std::array<std::string, 2>
       groups_;  // the features that hold many numbers, plain and heavy-tailed

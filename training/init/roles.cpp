@@ -160,19 +160,47 @@ ColumnRole bracketed_role(const ColumnProfile& column) {
           .brackets = true};
 }
 
-/// A list of fractions is a vector, whose elements would make useless ids.
+/// Lists of floats, or of only 0 and 1, are vectors, whose elements would make useless ids.
 ColumnRole unless_vectors(const ColumnProfile& column, ColumnRole role) {
-  int64_t elements = 0;
-  int64_t fractions = 0;
+  constexpr double kLargestUnscaled = 10;
+  int64_t elements = 0, fractions = 0, flags = 0, texts = 0;
+  double largest = 0;
+  std::set<int64_t> lengths;
   const auto count = [&](std::string_view element) {
-    const double number = parse_number(element, false).value_or(0);
-    elements += element.empty() ? 0 : 1;
-    fractions += number != std::floor(number) ? 1 : 0;
+    if (element.empty() && !column.is_list) {
+      return;
+    }
+    const std::optional<double> number = parse_number(element, false);
+    if (role.brackets && (element == "..." || element.starts_with("np.float"))) {
+      role.doubt =
+          concat(quote(column.name), " holds arrays as NumPy shows them, with ", quote(element),
+                 ", and would be read as ids; save it as Parquet, or ", "each array's tolist()");
+    }
+    ++elements;
+    texts += number || MissingValues::usual().contains(element) ? 0 : 1;
+    fractions += number && (column.is_list ? *number != std::floor(*number)
+                                           : element.find('.') != element.npos)
+                     ? 1
+                     : 0;
+    flags += number == 0 || number == 1 ? 1 : 0;
+    largest = std::fmax(largest, std::abs(number.value_or(0)));
   };
   for (int32_t i = 0; i < column.values.size(); ++i) {
+    const int64_t before = elements;
     for_each_element(column.values[i], role, count);
+    lengths.insert(elements - before);
   }
-  return fractions > elements * 9 / 10 ? left_out("it holds lists of fractions, not of ids") : role;
+  lengths.erase(0);
+  const bool has_floats = column.has_float_elements || fractions > elements / 2;
+  if (texts == 0 && lengths.size() == 1 &&
+      (has_floats || (flags == elements && *lengths.begin() > 2))) {
+    role.kind = ColumnRole::kVector;
+    role.length = *lengths.begin();
+    role.is_large = largest > kLargestUnscaled;
+    return role;
+  }
+  return fractions > elements * 9 / 10 ? left_out("it holds lists of fractions, of several lengths")
+                                       : role;
 }
 
 /// A column that would be numbers, but for more texts than `find_strays` takes.
@@ -308,6 +336,14 @@ ColumnRole column_role(const ColumnProfile& column, const LabelRole& label, int6
   const auto is_list = [](auto text) { return text[0] == '[' || text.find(',') != text.npos; };
   if (column.share(is_bracketed) == 1 && column.share(is_list) > 0) {
     return unless_vectors(column, bracketed_role(column));
+  }
+  for (const char* separator : {"|", ";", ",", " "}) {
+    if (column.values[0].find(separator) != std::string_view::npos) {
+      ColumnRole role = unless_vectors(column, {.kind = ColumnRole::kBag, .separator = separator});
+      if (role.kind == ColumnRole::kVector) {
+        return role;
+      }
+    }
   }
   if (std::string separator = bag_separator(column); !separator.empty()) {
     return {.kind = ColumnRole::kBag, .separator = std::move(separator)};

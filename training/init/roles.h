@@ -16,7 +16,7 @@ struct LabelRole {
 };
 
 struct ColumnRole {
-  enum Kind { kLeftOut, kId, kBag, kDate, kNumber };
+  enum Kind { kLeftOut, kId, kBag, kDate, kNumber, kVector };
 
   Kind kind = kLeftOut;
   std::string reason;     ///< why it is left out
@@ -24,6 +24,8 @@ struct ColumnRole {
   std::string separator;  ///< of a bag; empty for lists
   bool brackets = false;
   bool heavy_tailed = false;
+  int64_t length = 0;     ///< of a vector
+  bool is_large = false;  ///< whether its elements need to be standardised
 };
 
 /// Calls visit() on each element of a bag's value.

@@ -92,7 +92,8 @@ ExampleStream stream_of(Examples examples) {
 }
 
 Examples graph_examples(Graph graph, at::Device device) {
-  const CSR edges = CSR::from_edge_index(graph.edge_index, graph.nodes.size, graph.edge_weights);
+  const CSR edges =
+      CSR::from_edge_index(graph.edge_index, graph.nodes.size, graph.edge_weights, Duplicates::Sum);
   return {.batch = moved_to(device, std::move(graph.nodes)), .graph = edges.to(device)};
 }
 

@@ -67,7 +67,9 @@ Fault find_fault(const Index* indices, const CheckIndicesArgs& args) {
   }
   // Rows are sorted exactly when every step down is also the start of a row.
   const Indices offsets = args.offsets;
-  const auto steps_down = [=](int64_t i) { return indices[i] <= indices[i - 1]; };
+  const auto steps_down = [=](int64_t i) {
+    return args.is_out_of_order(indices[i - 1], indices[i]);
+  };
   const auto starts_lower = [&](int64_t row) {
     return offsets[row] > 0 && offsets[row] < offsets[row + 1] && steps_down(offsets[row]);
   };

@@ -14,7 +14,7 @@ __device__ Fault probe_range(const CheckIndicesArgs& args, int64_t i) {
 
 /// An index may step down only at the start of a row.
 __device__ Fault probe_order(const CheckIndicesArgs& args, int64_t i) {
-  if (i == 0 || args.indices[i] > args.indices[i - 1]) {
+  if (i == 0 || !args.is_out_of_order(args.indices[i - 1], args.indices[i])) {
     return {};
   }
   const int64_t row = row_of(args.offsets, args.rows, i);

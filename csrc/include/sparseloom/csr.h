@@ -7,6 +7,9 @@
 
 namespace SPARSELOOM_API sparseloom {
 
+/// What becomes of edges that join the same source and target.
+enum class Duplicates { Keep, Sum };
+
 /// A pattern and its values, which are `[nnz]` or `[nnz, *heads]`.
 class CSR {
  public:
@@ -19,7 +22,13 @@ class CSR {
                              c10::SymIntArrayRef shape);
   /// `edge_index` is `[2, edges]`, sources first. A row is a target and a column is a source.
   static CSR from_edge_index(const at::Tensor& edge_index, const c10::SymInt& num_nodes,
-                             const std::optional<at::Tensor>& weights = std::nullopt);
+                             const std::optional<at::Tensor>& weights = std::nullopt,
+                             Duplicates duplicates = Duplicates::Keep);
+  /// The same for a bipartite graph.
+  static CSR from_edge_index(const at::Tensor& edge_index,
+                             const std::pair<c10::SymInt, c10::SymInt>& sources_and_targets,
+                             const std::optional<at::Tensor>& weights = std::nullopt,
+                             Duplicates duplicates = Duplicates::Keep);
   /// The nonzero elements of an (M, N) or (B, M, N) tensor.
   static CSR from_dense(const at::Tensor& dense);
   /// From a torch.sparse tensor; its dense dimensions become heads.
@@ -35,12 +44,17 @@ class CSR {
   int64_t nnz() const { return pattern_.nnz(); }
 
   CSR with_values(at::Tensor values) const { return {pattern_, std::move(values)}; }
+  /// The values in the order of `edge_index`, for a matrix that kept its edges.
+  at::Tensor edge_values() const;
+  CSR with_edge_values(const at::Tensor& values) const;
+  /// With one entry for each place, which is the sum of those that it had.
+  CSR coalesce() const;
   /// Swaps the last two dimensions.
   CSR transpose() const;
   CSR to(at::Device device) const { return {pattern_.to(device), values_.to(device)}; }
   CSR to(at::ScalarType dtype) const { return with_values(values_.to(dtype)); }
 
-  /// `[*shape, *heads]`.
+  /// `[*shape, *heads]`. The conversions sum repeated entries.
   at::Tensor to_dense() const;
   /// `layout` is kSparse or kSparseCsr; by default CSR for one matrix and COO for a batch.
   at::Tensor to_torch(std::optional<at::Layout> layout = std::nullopt) const;

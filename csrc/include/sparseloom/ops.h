@@ -22,6 +22,12 @@ CSR mul(const CSR& a, const at::Scalar& b);
 /// The result has the entries that both have.
 CSR mul(const CSR& a, const CSR& b);
 
+/// Divides the stored values by what `mul` would multiply them by.
+CSR div(const CSR& a, const at::Tensor& b);
+
+/// Without the entries whose values are all zero.
+CSR prune(const CSR& a);
+
 /// `alpha * a + beta * b` on the union of the patterns.
 CSR add(const CSR& a, const CSR& b, const at::Tensor& alpha, const at::Tensor& beta);
 CSR add(const CSR& a, const CSR& b, const at::Scalar& alpha = 1, const at::Scalar& beta = 1);
@@ -33,7 +39,33 @@ CSR minimum(const CSR& a, const CSR& b);
 /// The dense sum over one dimension of `a.shape()`.
 at::Tensor sum(const CSR& a, int64_t dim);
 
+/// How the terms of a row become one. An empty row gives 0, and a mean divides by their number.
+enum class Reduce { Sum, Mean, Max, Min };
+
 at::Tensor matmul(const CSR& a, const at::Tensor& x);
+at::Tensor matmul(const CSR& a, const at::Tensor& x, Reduce reduce);
+/// `x` is `[..., M]`, or `[B, rows, M]` for a batch. `a` has no heads.
+at::Tensor matmul(const at::Tensor& x, const CSR& a);
+CSR matmul(const CSR& a, const CSR& b);
+
+/// `leaky_relu(sources[j] + targets[i] + projection @ edges[e])` at each entry e = (i, j). These
+/// are never stored. All but `sources` may be undefined.
+struct Messages {
+  at::Tensor sources;  ///< `[B?, N, heads?, dim]`
+  at::Tensor targets;  ///< `[B?, M, heads?, dim]`
+  /// `[nnz, edge_dim]`, or without a projection `[nnz, heads?, dim]`, in the order of `edge_index`.
+  at::Tensor edges;
+  at::Tensor projection;  ///< `[heads?, dim, edge_dim]`
+  double negative_slope = 1;
+  bool are_edges_sorted = false;  ///< as the entries are, so that no order of edges is needed
+};
+
+/// Reduces each row's messages, times the values of `a`.
+at::Tensor aggregate(const CSR& a, const Messages& messages, Reduce reduce = Reduce::Sum);
+at::Tensor aggregate(const Pattern& pattern, const Messages& messages, Reduce reduce = Reduce::Sum);
+
+/// `y[i] . message` at each entry (i, j). A `y` of `[heads?, dim]` serves all rows.
+CSR message_scores(const Pattern& pattern, const at::Tensor& y, const Messages& messages);
 
 /// `u[i] + v[j]` at each entry (i, j), for `u` and `v` of shape `[B?, rows, *heads]`.
 CSR edge_scores(const Pattern& pattern, const at::Tensor& u, const at::Tensor& v);
@@ -61,6 +93,8 @@ at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor&
 
 inline CSR operator+(const CSR& a, const CSR& b) { return add(a, b); }
 inline CSR operator-(const CSR& a, const CSR& b) { return add(a, b, 1, -1); }
+inline CSR operator-(const CSR& a) { return mul(a, -1); }
+inline CSR operator/(const CSR& a, const at::Tensor& b) { return div(a, b); }
 inline CSR operator*(const CSR& a, const CSR& b) { return mul(a, b); }
 inline CSR operator*(const CSR& a, const at::Tensor& b) { return mul(a, b); }
 inline CSR operator*(const CSR& a, const at::Scalar& b) { return mul(a, b); }

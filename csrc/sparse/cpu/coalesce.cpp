@@ -198,7 +198,7 @@ class BucketSorter {
 };
 
 /// Returns whether there are duplicates.
-bool sort_entries(const CoalesceArgs& args) {
+bool sort_into_rows(const CoalesceArgs& args) {
   Word* words = reinterpret_cast<Word*>(args.order);
   const std::vector<int64_t> ends = deal(args, words);
   std::atomic<bool> has_duplicates = false;
@@ -239,7 +239,8 @@ int64_t merge_duplicates(const CoalesceArgs args) {
 
 template <>
 void run_cpu<kIsa>(const CoalesceArgs& args) {
-  *args.nnz = sort_entries(args) ? merge_duplicates(args) : args.entries;
+  *args.has_repeats = sort_into_rows(args);
+  *args.nnz = *args.has_repeats && args.starts != nullptr ? merge_duplicates(args) : args.entries;
 }
 
 }  // namespace sparseloom

@@ -77,6 +77,24 @@ C10_ALWAYS_INLINE void read_indices(Indices indices, int64_t first, int64_t coun
   }
 }
 
+/// Unlike `fill`, this leaves them in registers.
+template <typename T, size_t count>
+C10_ALWAYS_INLINE std::array<Vec<T>, count> zero_vectors() {
+  return []<size_t... i>(std::index_sequence<i...>) __attribute__((always_inline)) {
+    return std::array<Vec<T>, count>{(void(i), Vec<T>(0))...};
+  }(std::make_index_sequence<count>());
+}
+
+template <typename Sums>
+C10_ALWAYS_INLINE void keep_four(Sums sums, bool adds, void* out) {
+  if (adds) {
+    Sums earlier;
+    std::memcpy(&earlier, out, sizeof(earlier));
+    sums += earlier;
+  }
+  std::memcpy(out, &sums, sizeof(sums));
+}
+
 /// Whether a pass is the first to read a chunk's dense rows, and so prefetches later entries'.
 enum class Pass { First, Again };
 
@@ -115,13 +133,7 @@ class Chunk {
             products[j] = at::vec::fmadd(held[v], tile.read(row, v), products[j]);
           }
         }
-        Four<Math<T>> sums = sum_lanes(products);
-        if (tile.offset > 0) {
-          Four<Math<T>> earlier;
-          std::memcpy(&earlier, out + i, sizeof(earlier));
-          sums += earlier;
-        }
-        std::memcpy(out + i, &sums, sizeof(sums));
+        keep_four(sum_lanes(products), /*adds=*/tile.offset > 0, out + i);
       }
     });
   }
@@ -163,6 +175,47 @@ class Chunk {
         tile.write(total + tile.offset, v, tile.read(total + tile.offset, v) + sums[v]);
       }
     });
+  }
+
+  /// `accumulate` for four neighbouring heads that are one `tile` each, and perhaps their `dots`
+  /// with `query`. Such narrow heads would otherwise spend most of their time on finding entries.
+  /// `weights(i)` points to entry i's four weights, and `keep_dots(i, dots)` takes its dots.
+  template <bool with_dots, typename T, int n, typename Weights, typename KeepDots>
+  C10_NOINLINE void accumulate_four(const HeadSlice<const T>& slice, const Tile<T, n> tile,
+                                    const Weights weights, Math<T>* total, const T* query,
+                                    const KeepDots keep_dots) const {
+    constexpr int kVectors = tile.kVectors;
+    const int64_t dim = n > 0 ? tile.kElements : tile.lanes;
+    const Reader<T> rows(*this, slice, 0);
+    auto sums = zero_vectors<T, 4 * kVectors>();
+    for (int64_t i = 0, end = count; i < end; ++i) {
+      prefetch(rows[i + kPrefetchEntries], 4 * tile.kElements);
+      prefetch(weights(i + kPrefetchEntries));
+      const T* row = rows[i];
+      const auto* own = weights(i);
+      std::array<Vec<T>, 4> products;
+#pragma GCC unroll 4
+      for (int head = 0; head < 4; ++head) {
+        const Vec<T> weight(static_cast<Math<T>>(own[head]));
+#pragma GCC unroll 2
+        for (int v = 0; v < kVectors; ++v) {
+          const Vec<T> x = tile.read(row + head * dim, v);
+          sums[head * kVectors + v] = at::vec::fmadd(weight, x, sums[head * kVectors + v]);
+          if constexpr (with_dots) {
+            const Vec<T> y = tile.read(query + head * dim, v);
+            products[head] = v == 0 ? x * y : at::vec::fmadd(x, y, products[head]);
+          }
+        }
+      }
+      if constexpr (with_dots) {
+        keep_dots(i, sum_lanes(products));
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < 4 * kVectors; ++i) {
+      Math<T>* own = total + i / kVectors * dim;
+      tile.write(own, i % kVectors, tile.read(own, i % kVectors) + sums[i]);
+    }
   }
 
   /// `out[i] = (the one element in the slice of entry i)`. `out` has room for a whole chunk.
@@ -233,6 +286,11 @@ class Places {
     if (!in_place_) {
       read_indices(order, begin_, count_, nnz, 0, entries_);
     }
+  }
+
+  /// Entry i's place. One past the chunk is only for prefetching.
+  C10_ALWAYS_INLINE int64_t operator[](int64_t i) const {
+    return in_place_ ? begin_ + i : entries_[i];
   }
 
   /// Calls `use(i, element)` for each entry, and prefetches the elements of later ones.

@@ -97,11 +97,14 @@ void for_each_head_group(const PatternView& pattern, int64_t heads, int64_t dim,
   constexpr int64_t kGroupBytes = 256;  // of a row; with less, each entry's own cost prevails
   constexpr int64_t kFewestUses = 16;   // of a row, on average, to repay its copy
   constexpr int64_t kCachedBytes = 512 << 10;
+  // Rows that are further apart share few sets of the cache, which even a run soon fills.
+  constexpr int64_t kWidestRowBytes = 2048;
 
   const int64_t head_bytes = std::max<int64_t>(dim * sizeof(T), 1);
   int64_t size = ceil_div(kGroupBytes, head_bytes);
   if (heads <= size || pattern.columns <= kCachedBytes / (heads * head_bytes) ||
-      pattern.nnz / kFewestUses < pattern.flat_columns() || is_made_of_runs(pattern)) {
+      pattern.nnz / kFewestUses < pattern.flat_columns() ||
+      (heads * head_bytes <= kWidestRowBytes && is_made_of_runs(pattern))) {
     size = heads;
   }
   for (int64_t first = 0; first < heads; first += size) {

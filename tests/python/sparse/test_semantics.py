@@ -317,10 +317,10 @@ def test_attention_refuses_values_that_mask_their_entries(layout, masked, tensor
 def test_an_additive_mask_is_refused_with_a_remedy_that_works(tensor):
     q, k, v = tensor([[0]]), tensor([[0], [0], [0]]), tensor([[1], [2], [100]])
     mask = tensor([[0, 0, -INF]])
-    with pytest.raises(RuntimeError, match=r"additive mask CSR.from_dense\(mask == 0\).pattern"):
+    with pytest.raises(RuntimeError, match=r"additive mask Pattern.from_mask\(mask\)"):
         sl.attention(q, k, v, sl.CSR.from_dense(mask))
         sl.check()
-    assert sl.attention(q, k, v, sl.CSR.from_dense(mask == 0).pattern).item() == 1.5
+    assert sl.attention(q, k, v, sl.Pattern.from_mask(mask)).item() == 1.5
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int64, torch.bfloat16])

@@ -110,6 +110,10 @@ def test_an_exported_program_is_saved_and_takes_other_matrices(device):
 
 OPERATORS = {
     "A @ x": lambda A, B, t, x: A @ x,
+    "x @ A": lambda A, B, t, x: x @ A,
+    "A @ B.T": lambda A, B, t, x: A @ B.T,
+    "A / t": lambda A, B, t, x: A / t / 2,
+    "A ** 2": lambda A, B, t, x: A**2,
     "A * t": lambda A, B, t, x: A * t,
     "t * A": lambda A, B, t, x: t * A,
     "A *= t": lambda A, B, t, x: operator.imul(A if isinstance(A, sl.CSR) else A.clone(), t),
@@ -137,20 +141,21 @@ def test_operators(name, tracer, device):
     torch.testing.assert_close(traced(A, B, t, x), function(A.to_dense(), B.to_dense(), t, x))
 
 
-def test_a_tensor_times_a_matrix_is_not_taken_for_the_reverse():
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_tensor_times_a_matrix_is_not_taken_for_the_reverse(order):
     """In a new process, since the first product that is compiled teaches Dynamo the order."""
     script = """
-import pytest, torch, sparseloom as sl
+import pytest, sys, torch, sparseloom as sl
 A, x = sl.CSR.from_dense(torch.randn(3, 3)), torch.randn(3, 3)
-for eager in (x.matmul, x.mul_):
+for eager in (x.mul_, x.div, x.pow):
     with pytest.raises(TypeError):
         eager(A)
-with pytest.raises(RuntimeError):
-    torch.compile(lambda: x @ A, fullgraph=True, backend="eager")()
-found = torch.compile(lambda: A @ x, fullgraph=True, backend="eager")()
-torch.testing.assert_close(found, A.to_dense() @ x)
+for product in map(eval, sys.argv[1:]):
+    found = torch.compile(product, fullgraph=True, backend="eager")(A)
+    torch.testing.assert_close(found, product(A.to_dense()))
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    products = ["lambda A: x @ A", "lambda A: A @ x"]
+    subprocess.run([sys.executable, "-c", script, *products[::order]], check=True)
 
 
 @pytest.mark.parametrize("shape", [(4, 5), (2, 3, 4)])

@@ -1,4 +1,4 @@
-#include "training/model/layers/common.h"
+#include "training/model/layers/graph_layer.h"
 
 namespace sparseloom::training {
 namespace {
@@ -14,11 +14,11 @@ Forward build_degree_norm(LayerBuilder& layer) {
       layer["mode"].choice_or("symmetric", {"symmetric", "rows"}) == "symmetric";
   return [=](const Values& inputs, bool /*training*/) -> Value {
     const CSR& a = *inputs[0].sparse;
+    if (is_symmetric) {
+      return normalize_by_degrees(a);
+    }
     const at::Tensor degree = sum(a, -1);
-    const at::Tensor safe = degree.masked_fill(degree <= 0, INFINITY);
-    const at::Tensor scale = is_symmetric ? safe.rsqrt() : safe.reciprocal();
-    const CSR by_rows = mul(a, scale.unsqueeze(1));
-    return is_symmetric ? mul(by_rows, scale.unsqueeze(0)) : by_rows;
+    return mul(a, degree.masked_fill(degree <= 0, INFINITY).reciprocal().unsqueeze(1));
   };
 }
 

@@ -35,6 +35,7 @@ def edges(rows):
         ("source,target,\na,b,\nc,a,\n", [1, 1]),
         (",u,v\n0,a,b\n1,c,a\n", [1, 1]),
         ("# Nodes: 4 Edges: 2\n# From\tTo\n" * 50 + "a\tb\nc\ta\n", [1, 1]),
+        (",0,1\n0,a,b\n1,c,a\n", [1, 1]),
         ("# a comment on the graph\na b\nc a\n", [1, 1]),
         ("a\tb\t0.5\nc\ta\t2\n", [0.5, 2]),
         (BANNER + "% comment\n4 4 2\n2 3 0.5\n3 1 2\n", [0.5, 2]),
@@ -46,6 +47,12 @@ def test_forms_of_edge_file(work, text, weights):
     assert edges(rows) == [(2, 1, weights[0]), (0, 2, weights[1])]
     assert [row["split"] for row in rows[:4]] == ["train", "train", None, "test"]
     assert [row["features"]["x"] for row in rows[:4]] == ["p", "q", "r", "p"]
+
+
+def test_an_undirected_graph_gets_only_the_reverses_that_it_lacks(work):
+    work.write("edges.txt", "source,target,weight\na,b,2\nb,a,3\nc,a,-1\nd,d,5\n")
+    rows = work.preview(FEATURES, graph=GRAPH | {"undirected": True}, split="s")
+    assert edges(rows) == [(2, 1, 2), (1, 2, 3), (0, 2, -1), (3, 3, 5), (2, 0, -1)]
 
 
 @pytest.mark.parametrize("name", ["bcsstk13", "cryg2500", "dwt_2680"])

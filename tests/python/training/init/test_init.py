@@ -222,8 +222,9 @@ def test_lists_that_pandas_wrote_are_bags(work, container, bags):
 
 
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
-def test_vectors_are_no_bags(work, kind):
-    frame = sales().assign(x=np.random.default_rng(0).normal(size=(600, 4)).round(2).tolist())
+def test_fractions_are_no_bags(work, kind):
+    rows = np.random.default_rng(0).normal(size=(600, 4)).round(2).tolist()
+    frame = sales().assign(x=[row[i % 2 :] for i, row in enumerate(rows)])
     getattr(frame, f"to_{kind}")("data", index=False)
     assert "x" not in json.loads(work.run("init", "data", "--label", "y"))["features"]
     assert 'left out "x": it holds lists of fractions' in work.stderr

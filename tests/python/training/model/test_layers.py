@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import sparseloom as sl
+from support import pytorch_geometric
 from trainer_support import layer, write_csv
 
 NODES = 12
@@ -263,6 +264,43 @@ def test_graph_attention_with_heads(project, graph, mode):
     ):
         heads.append(masked_softmax(F.leaky_relu((x @ target)[:, None] + x @ source, 0.2), a) @ x)
     model.check(torch.cat(heads, 1) if mode == "concat" else sum(heads) / 2)
+
+
+@pytest.mark.parametrize(
+    ("config", "theirs", "names"),
+    [
+        ({"type": "gcn"}, lambda nn: nn.GCNConv(4, 3), {"lin.weight": "matrix", "bias": "bias"}),
+        *(
+            (
+                {"type": "sage", "reduce": reduce},
+                lambda nn, reduce=reduce: nn.SAGEConv(4, 3, reduce),
+                {
+                    "lin_l.weight": "neighbours.matrix",
+                    "lin_l.bias": "bias",
+                    "lin_r.weight": "own.matrix",
+                },
+            )
+            for reduce in ("sum", "mean", "max", "min")
+        ),
+        *(
+            (
+                {"type": "gat", "heads": 2, "merge": merge, "attention_dropout": 0.5},
+                lambda nn, merge=merge: nn.GATConv(4, 3, 2, merge == "concat"),
+                {"lin.weight": "matrix", "att_src": "source", "att_dst": "target", "bias": "bias"},
+            )
+            for merge in ("concat", "mean")
+        ),
+    ],
+)
+def test_graph_layers_match_pytorch_geometric(project, graph, config, theirs, names):
+    rows, a = graph
+    settings = {"units": 3, "activation": "tanh", "dropout": 0.2}
+    model = Trained(project, [layer("y", "", "graph", "user", **settings) | config], rows)
+    reference = theirs(pytorch_geometric().nn).requires_grad_(False)
+    for name, parameter in reference.named_parameters():
+        parameter.copy_(model[names[name]].view_as(parameter))
+    weights = [a[a != 0]] if config["type"] == "gcn" else []
+    model.check(reference(model.user, a.nonzero().T.flip(0), *weights).tanh())
 
 
 @pytest.mark.parametrize("padding", ["i0", "never seen"])
