@@ -40,56 +40,71 @@ class Run:
         weakref.finalize(self, library().sparseloom_close, self._handle)
 
     def predict(
-        self, data: Any, edges: Path = "", *, encoding: str = ""
+        self, data: Any, edges: Path = "", *, history: Any = "", encoding: str = ""
     ) -> torch.Tensor | list[str]:
         """A number or a probability for each row, or a list of class labels."""
-        with self._files(data) as (source, output):
-            checked(
-                library().sparseloom_predict(
-                    self._handle, source, encoding.encode(), os.fsencode(edges), output
-                )
-            )
-            column = _read(output)["prediction"]
+        files = {"data": data, "edges": edges, "history": history}
+        column = self._table("predict", files, encoding=encoding)["prediction"]
         return column.to_pylist() if column.type == "string" else _tensor(column.combine_chunks())
 
     def evaluate(
         self, data: Any, edges: Path = "", *, split: str = "", encoding: str = ""
     ) -> dict[str, float | None]:
         """The metrics on labelled rows; if those have splits, on the test rows or on ``split``."""
-        with self._files(data) as (source, _):
-            status = library().sparseloom_evaluate(
-                self._handle, source, encoding.encode(), os.fsencode(edges), split.encode()
-            )
-            return json.loads(checked(status))
+        with _on_disk({"data": data, "edges": edges}) as files:
+            return json.loads(self._serve("eval", **files, split=split, encoding=encoding))
 
-    def recommend(self, data: Any, k: int = 10, *, encoding: str = "") -> dict[str, list[Any]]:
-        """A two-tower model's best items for each row, as the columns row, rank, item and score."""
-        if not 0 < k < 2**31:
-            raise ValueError(f"k must be a positive 32-bit integer, but is {k}")
-        with self._files(data) as (source, output):
-            checked(
-                library().sparseloom_recommend(self._handle, source, encoding.encode(), k, output)
-            )
-            return _read(output).to_pydict()
+    def recommend(
+        self,
+        data: Any,
+        k: int = 10,
+        *,
+        history: Any = "",
+        candidates: Any = "",
+        include_seen: bool = False,
+        encoding: str = "",
+    ) -> dict[str, list[Any]]:
+        """The best items for each row's user, as the columns row, rank, item and score.
+
+        ``history`` has fresh rows of the log, and ``candidates`` a column of the only items to list.
+        """
+        files = {"data": data, "history": history, "candidates": candidates}
+        flags = {"include-seen": ""} if include_seen else {}
+        return self._table("recommend", files, k=_count(k), encoding=encoding, **flags).to_pydict()
+
+    def similar(
+        self, data: Any, k: int = 10, *, candidates: Any = "", encoding: str = ""
+    ) -> dict[str, list[Any]]:
+        """The nearest items to each row's item, in the same columns. A score is a cosine."""
+        files = {"data": data, "candidates": candidates}
+        return self._table("similar", files, k=_count(k), encoding=encoding).to_pydict()
+
+    def embed(
+        self, data: Any, edges: Path = "", *, of: str = "", history: Any = "", encoding: str = ""
+    ) -> torch.Tensor:
+        """A vector for each row's user, item or node. ``of`` chooses "user" or "item"."""
+        files = {"data": data, "edges": edges, "history": history}
+        return _vectors(self._table("embed", files, of=of, encoding=encoding))
 
     def table(self, name: str) -> tuple[list[str], torch.Tensor]:
         """A table's ids, and a copy of their vectors as ``[len(ids), dim]``."""
-        with self._files("") as (_, output):
-            checked(library().sparseloom_export(self._handle, name.encode(), output))
-            table = _read(output)
-        vectors = _tensor(table["vector"].combine_chunks().flatten())
-        return table["id"].to_pylist(), vectors.view(table.num_rows, -1)
+        table = self._table("export", {}, table=name)
+        return table["id"].to_pylist(), _vectors(table)
 
-    @contextmanager
-    def _files(self, data: Any) -> Iterator[tuple[bytes, bytes]]:
-        """The names of a file that holds ``data`` and of one for a result, for one call."""
-        with self._lock, tempfile.TemporaryDirectory(prefix="sparseloom-") as folder:
-            if not isinstance(data, str | os.PathLike):
-                import pyarrow.parquet as pq
+    def _serve(self, command: str, **flags: Path) -> str:
+        words = [command, *(f"{name}={os.fsdecode(value)}" for name, value in flags.items())]
+        argv = (ctypes.c_char_p * len(words))(*map(os.fsencode, words))
+        with self._lock:
+            return checked(library().sparseloom_serve(self._handle, len(words), argv))
 
-                table, data = _as_table(data), os.path.join(folder, "data.parquet")
-                pq.write_table(table, data)
-            yield os.fsencode(data), os.fsencode(os.path.join(folder, "result.parquet"))
+    def _table(self, command: str, data: dict[str, Any], **flags: str) -> Any:
+        """The output of a command, as an Arrow table."""
+        import pyarrow.parquet as pq
+
+        with _on_disk(data) as files:
+            self._serve(command, **files, **flags)
+            with pq.ParquetFile(files["output"]) as parquet:
+                return parquet.read()
 
 
 def load(folder: Path, device: str | torch.device = "auto") -> Run:
@@ -98,6 +113,26 @@ def load(folder: Path, device: str | torch.device = "auto") -> Run:
     >>> sl.load("runs/model").predict({"user_id": [7], "movie_id": [42]})  # doctest: +SKIP
     """
     return Run(folder, device)
+
+
+def _count(k: int) -> str:
+    if not 0 < k < 2**31:
+        raise ValueError(f"k must be a positive 32-bit integer, but is {k}")
+    return str(k)
+
+
+@contextmanager
+def _on_disk(data: dict[str, Any]) -> Iterator[dict[str, Path]]:
+    """For one call, the name of a file that holds each of ``data``, and of one for the output."""
+    import pyarrow.parquet as pq
+
+    with tempfile.TemporaryDirectory(prefix="sparseloom-") as folder:
+        files: dict[str, Path] = {"output": os.path.join(folder, "output.parquet"), **data}
+        for name, rows in data.items():
+            if not isinstance(rows, str | os.PathLike):
+                files[name] = os.path.join(folder, f"{name}.parquet")
+                pq.write_table(_as_table(rows), files[name])
+        yield files
 
 
 def _as_table(data: Any) -> Any:
@@ -138,11 +173,9 @@ def _as_text(value: Any) -> Any:
     return None if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
 
 
-def _read(file: bytes) -> Any:
-    import pyarrow.parquet as pq
-
-    with pq.ParquetFile(os.fsdecode(file)) as parquet:
-        return parquet.read()
+def _vectors(table: Any) -> torch.Tensor:
+    vectors = _tensor(table["vector"].combine_chunks().flatten())
+    return vectors.view(table.num_rows, -1 if table.num_rows else 0)
 
 
 def _tensor(array: Any) -> torch.Tensor:

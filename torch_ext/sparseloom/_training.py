@@ -13,10 +13,7 @@ _SIGNATURES = {
     "message": (c_char_p, []),
     "open": (c_int, [c_char_p, c_char_p, POINTER(c_void_p)]),
     "close": (None, [c_void_p]),
-    "evaluate": (c_int, [c_void_p, c_char_p, c_char_p, c_char_p, c_char_p]),
-    "predict": (c_int, [c_void_p, c_char_p, c_char_p, c_char_p, c_char_p]),
-    "recommend": (c_int, [c_void_p, c_char_p, c_char_p, c_int, c_char_p]),
-    "export": (c_int, [c_void_p, c_char_p, c_char_p]),
+    "serve": (c_int, [c_void_p, c_int, POINTER(c_char_p)]),
 }
 _USER_ERROR = 2
 

@@ -62,7 +62,7 @@ std::optional<Arguments> parse(const Command& command, std::span<char*> argv) {
   }
   options.emplace_back();
 
-  Arguments arguments;
+  Arguments arguments{.command = command.name};
   std::vector<std::string> operands;
   const auto argc = static_cast<int>(argv.size());
   optind = 0;  // Starts afresh in a process that has parsed before.

@@ -23,6 +23,7 @@ struct Flag {
 };
 
 struct Arguments {
+  std::string command;
   std::string operand;
   std::multimap<std::string, std::string> flags;
   Ranks ranks;  ///< that run the command together

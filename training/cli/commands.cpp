@@ -19,17 +19,18 @@
 namespace sparseloom::training {
 namespace {
 
-Predictor open_run(const Arguments& arguments) {
-  return Predictor::open({arguments.operand}, arguments.value("device", "auto"));
-}
-
 Request request_of(const Arguments& arguments) {
   return {.data = arguments.value("data"),
           .edges = arguments.value("edges"),
           .output = arguments.value("output"),
           .copy_columns = arguments.list("copy"),
           .encoding = arguments.value("encoding"),
-          .split = arguments.value("split")};
+          .split = arguments.value("split"),
+          .k = arguments.positive_integer("k", 0),
+          .history = arguments.value("history"),
+          .candidates = arguments.value("candidates"),
+          .includes_seen = arguments.has("include-seen"),
+          .side = arguments.value("of")};
 }
 
 std::vector<std::string> overrides_of(const Arguments& arguments) {
@@ -45,6 +46,11 @@ void run_init(const Arguments& arguments) {
                                                 .label = arguments.value("label"),
                                                 .edges = arguments.value("edges"),
                                                 .node = arguments.value("node"),
+                                                .user = arguments.value("user"),
+                                                .item = arguments.value("item"),
+                                                .time = arguments.value("time"),
+                                                .users = arguments.value("users"),
+                                                .items = arguments.value("items"),
                                                 .ignore = arguments.values("ignore"),
                                                 .keep = arguments.values("keep"),
                                                 .test = arguments.value("test"),
@@ -76,23 +82,38 @@ void run_train(const Arguments& arguments) {
   const Start start = arguments.has("resume")      ? Start::kResume
                       : arguments.has("overwrite") ? Start::kOverwrite
                                                    : Start::kNew;
-  std::cout << train(load_config(file, overrides_of(arguments)),
-                     {arguments.value("out", "runs" / file.stem())}, start, arguments.ranks);
+  const Node config = load_config(file, overrides_of(arguments));
+  const std::string metrics =
+      train(config, {arguments.value("out", "runs" / file.stem())}, start, arguments.ranks);
+  std::cout << metrics << std::flush;
+  if (const std::string verdict = verdict_on(metrics, config); !verdict.empty()) {
+    std::cerr << verdict + "\n";
+  }
 }
 
-void run_eval(const Arguments& arguments) {
-  std::cout << open_run(arguments).evaluate(request_of(arguments)).json().dump() << "\n";
+std::string serve(Predictor& run, const Arguments& arguments) {
+  const Request request = request_of(arguments);
+  if (arguments.command == "eval") {
+    return run.evaluate(request).json().dump() + "\n";
+  }
+  if (arguments.command == "export") {
+    run.export_table(arguments.value("table"), request.output, arguments.has("int8"));
+    return "";
+  }
+  static const std::map<std::string, void (Predictor::*)(const Request&)> kWriters = {
+      {"predict", &Predictor::predict},
+      {"recommend", &Predictor::recommend},
+      {"similar", &Predictor::similar},
+      {"embed", &Predictor::embed}};
+  (run.*kWriters.at(arguments.command))(request);
+  return "";
 }
 
-void run_predict(const Arguments& arguments) { open_run(arguments).predict(request_of(arguments)); }
-
-void run_recommend(const Arguments& arguments) {
-  open_run(arguments).recommend(request_of(arguments), arguments.positive_integer("k", 0));
-}
-
-void run_export(const Arguments& arguments) {
-  Predictor::open({arguments.operand}, "cpu")
-      .export_table(arguments.value("table"), arguments.value("output"), arguments.has("int8"));
+void run_serving(const Arguments& arguments) {
+  Predictor run =
+      Predictor::open({arguments.operand},
+                      arguments.value("device", arguments.command == "export" ? "cpu" : "auto"));
+  std::cout << serve(run, arguments);
 }
 
 void run_info(const Arguments& /*arguments*/) {
@@ -113,6 +134,15 @@ void run_info(const Arguments& /*arguments*/) {
 
 }  // namespace
 
+std::string serve(Predictor& run, std::span<char*> argv) {
+  Arguments arguments{.command = argv[0]};
+  for (const std::string_view flag : argv.subspan(1)) {
+    const size_t equals = flag.find('=');
+    arguments.flags.emplace(flag.substr(0, equals), flag.substr(equals + 1));
+  }
+  return serve(run, arguments);
+}
+
 const std::vector<Command>& all_commands() {
   constexpr Flag kSet{"set", "KEY=VALUE", "changes a dotted key of the config; null removes it",
                       Use::repeated};
@@ -125,12 +155,20 @@ const std::vector<Command>& all_commands() {
   constexpr Flag kEncoding{"encoding", "NAME",
                            "of text files that are not UTF-8, such as WINDOWS-1252"};
   constexpr Flag kDevice{"device", "DEVICE", "auto (the default), cpu, cuda or cuda:N"};
+  constexpr Flag kCount{"k", "COUNT", "items for each row; the loss's k by default"};
+  constexpr Flag kHistory{"history", "LOG", "fresh rows, which follow those of the run's log"};
+  constexpr Flag kCandidates{"candidates", "FILE", "the only items to list"};
 
   static const std::vector<Command> commands = {
       {"init",
        "FILE",
        "Prints a working config for a data file.",
-       {{"label", "COLUMN", "the column to predict", Use::required},
+       {{"label", "COLUMN", "the column to predict"},
+        {"user", "COLUMN", "with --item, and no label: makes the rows a log of who took what"},
+        {"item", "COLUMN", "the log's column of items"},
+        {"time", "COLUMN", "puts each user's rows of the log in order"},
+        {"users", "FILE", "a row of attributes for each user of the log"},
+        {"items", "FILE", "a row of attributes for each item, also for those that the log lacks"},
         {"edges", "FILE", "makes the rows the nodes of a graph with these edges"},
         {"node", "COLUMN", "the ids by which the edges name nodes; found if not given"},
         {"ignore", "COLUMNS", "columns to leave out, with commas", Use::repeated},
@@ -167,29 +205,49 @@ const std::vector<Command>& all_commands() {
         {"split", "SPLIT", "for rows that have splits: train, valid or test (the default)"},
         kEncoding,
         kDevice},
-       run_eval},
+       run_serving},
       {"predict",
        "RUN",
        "Writes a prediction for each row, in order.",
-       {kData, kOutput, kCopy, kEdges, kEncoding, kDevice},
-       run_predict},
+       {kData, kOutput, kCopy, kEdges, kHistory, kEncoding, kDevice},
+       run_serving},
       {"recommend",
        "RUN",
-       "Writes a two-tower model's best items for each row.",
+       "Writes the best items for each row's user.",
        {kData,
         kOutput,
-        {"k", "COUNT", "items for each row; the loss's k by default"},
+        kCount,
+        kHistory,
+        kCandidates,
+        {"include-seen", nullptr, "also lists items that the user already has"},
         kCopy,
         kEncoding,
         kDevice},
-       run_recommend},
+       run_serving},
+      {"similar",
+       "RUN",
+       "Writes the nearest items to each row's item.",
+       {kData, kOutput, kCount, kCandidates, kCopy, kEncoding, kDevice},
+       run_serving},
+      {"embed",
+       "RUN",
+       "Writes a vector for each row's user, item or node.",
+       {kData,
+        kOutput,
+        {"of", "SIDE", "user or item, if the rows have both"},
+        kHistory,
+        kCopy,
+        kEdges,
+        kEncoding,
+        kDevice},
+       run_serving},
       {"export",
        "RUN",
        "Writes a table's vectors with their ids.",
        {{"table", "NAME", "one of the config's tables", Use::required},
         kOutput,
         {"int8", nullptr, "one byte for each number, with a scale and an offset for each row"}},
-       run_export},
+       run_serving},
       {"info", nullptr, "Prints versions, instruction set, threads and devices.", {}, run_info},
   };
   return commands;

@@ -130,28 +130,8 @@ int sparseloom_open(const char* folder, const char* device, sparseloom_run** run
 
 void sparseloom_close(sparseloom_run* run) { delete run; }
 
-int sparseloom_evaluate(sparseloom_run* run, const char* data, const char* encoding,
-                        const char* edges, const char* split) {
+int sparseloom_serve(sparseloom_run* run, int argc, char** argv) {
   return status_of([&] {
-    const sparseloom::training::Request request{
-        .data = data, .edges = edges, .encoding = encoding, .split = split};
-    latest_message = run->predictor.evaluate(request).json().dump();
+    latest_message = sparseloom::training::serve(run->predictor, {argv, static_cast<size_t>(argc)});
   });
-}
-
-int sparseloom_predict(sparseloom_run* run, const char* data, const char* encoding,
-                       const char* edges, const char* output) {
-  return status_of([&] {
-    run->predictor.predict({.data = data, .edges = edges, .output = output, .encoding = encoding});
-  });
-}
-
-int sparseloom_recommend(sparseloom_run* run, const char* data, const char* encoding, int k,
-                         const char* output) {
-  return status_of(
-      [&] { run->predictor.recommend({.data = data, .output = output, .encoding = encoding}, k); });
-}
-
-int sparseloom_export(sparseloom_run* run, const char* table, const char* output) {
-  return status_of([&] { run->predictor.export_table(table, output, /*as_int8=*/false); });
 }

@@ -22,13 +22,8 @@ struct sparseloom_run;
 
 int sparseloom_open(const char* folder, const char* device, sparseloom_run** run);
 void sparseloom_close(sparseloom_run* run);
-/// `encoding`, `edges` and `split` may be empty. The message is the metrics as JSON.
-int sparseloom_evaluate(sparseloom_run* run, const char* data, const char* encoding,
-                        const char* edges, const char* split);
-int sparseloom_predict(sparseloom_run* run, const char* data, const char* encoding,
-                       const char* edges, const char* output);
-int sparseloom_recommend(sparseloom_run* run, const char* data, const char* encoding, int k,
-                         const char* output);
-int sparseloom_export(sparseloom_run* run, const char* table, const char* output);
+/// Runs a command that takes a run, such as `predict`, on this one. `argv` is its name, and then
+/// its flags as "NAME=VALUE". The message is what it would print.
+int sparseloom_serve(sparseloom_run* run, int argc, char** argv);
 }
 #pragma GCC visibility pop

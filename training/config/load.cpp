@@ -102,8 +102,8 @@ void make_absolute(Json& value, const fs::path& base) {
 }
 
 void resolve_paths(Json& config, const fs::path& base) {
-  for (const char* place :
-       {"/data/train", "/data/valid", "/data/test", "/data/cache", "/data/graph/edges"}) {
+  for (const char* place : {"/data/train", "/data/valid", "/data/test", "/data/cache",
+                            "/data/graph/edges", "/data/log/users", "/data/log/items"}) {
     if (const Json::json_pointer pointer(place); config.contains(pointer)) {
       make_absolute(config[pointer], base);
     }

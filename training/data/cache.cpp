@@ -5,6 +5,7 @@
 #include "training/data/graph.h"
 #include "training/data/held_out_files.h"
 #include "training/data/learner.h"
+#include "training/data/log/learn.h"
 #include "training/data/splitter.h"
 #include "training/io/tables/paths.h"
 
@@ -26,16 +27,26 @@ std::string digest_pretrained(const DataSpec& spec) {
 }
 
 /// An id feature whose column holds lists is a bag.
-void find_list_columns(DataSpec& spec) {
+void find_list_columns(DataSpec& spec, Side side) {
+  std::vector<FeatureSpec*> features;
   std::vector<ColumnRequest> requests;
-  requests.reserve(spec.features.size());
-  for (const FeatureSpec& feature : spec.features) {
-    requests.push_back({feature.columns[0], feature.path});
+  for (FeatureSpec& feature : spec.features) {
+    if (feature.info.side == side &&
+        !(spec.log && feature.columns[0] == spec.log->of(side).column)) {
+      features.push_back(&feature);
+      requests.push_back({feature.columns[0], feature.path});
+    }
   }
-  const auto block = TableReader(spec.splits[0].files, spec.files, requests).next();
+  if (features.empty()) {
+    return;
+  }
+  const auto block = (side == Side::kRow ? TableReader(spec.splits[0].files, spec.files, requests)
+                                         : TableReader(spec.log.value().of(side).files,
+                                                       spec.other_file_options(), requests))
+                         .next();
   for (size_t i = 0; block && i < requests.size(); ++i) {
-    if (spec.features[i].type == FeatureType::kId && block->columns[i].is_list) {
-      spec.features[i].info.kind = FeatureKind::kBag;
+    if (features[i]->type == FeatureType::kId && block->columns[i].is_list) {
+      features[i]->info.kind = FeatureKind::kBag;
     }
   }
 }
@@ -158,6 +169,7 @@ void add_training_files(Encoding& encoding, ChunkWriter& writer, const fs::path&
         read_edges(encoding.spec.graph->edges, encoding.spec.edge_format(), encoding.nodes);
   }
   learner.finish(std::move(sightings));
+  encoding.set_identity();
   const auto encode = [&](Rows& rows) {
     learner.renumber(rows);
     encoding.encode(rows);
@@ -234,11 +246,27 @@ Cache build_cache(DataSpec spec, const fs::path& folder, const Encoding* learned
       spec.features[i].info = learned->spec.features.at(i).info;
     }
     encoding->spec = std::move(spec);  // The files may have moved.
+  } else {
+    if (const auto& users = spec.possible_users; !users.empty()) {
+      throw UserError("data.user: is needed, since the user could be ", quote(users[0]), " or ",
+                      quote(users[1]), "; name the column, or set it to false if there is none");
+    }
+    check_held_out_files(spec);
+    for (const Side side : {Side::kRow, Side::kUser, Side::kItem}) {
+      find_list_columns(encoding->spec, side);
+    }
+    encoding->pretrained = digest_pretrained(spec);
+  }
+  if (encoding->spec.log) {
+    if (learned == nullptr) {
+      learn_log(*encoding, folder);
+    }
+    cache.rows = encoding->log->rows;
+    return cache;
+  }
+  if (learned != nullptr) {
     add_learned_files(*encoding, writer);
   } else {
-    check_held_out_files(spec);
-    find_list_columns(encoding->spec);
-    encoding->pretrained = digest_pretrained(spec);
     add_training_files(*encoding, writer, folder);
   }
   add_held_out_files(*encoding, Split::kValid, writer);

@@ -17,7 +17,8 @@ struct Cache {
 
   RecordFile file;
   std::shared_ptr<const Encoding> encoding;
-  /// By Split. All the nodes of a graph are under kTrain, and keep their Rows::splits.
+  /// By Split. All the nodes of a graph are under kTrain, and keep their Rows::splits. A log has
+  /// none, since its rows are a part of the encoding.
   std::vector<std::vector<Chunk>> chunks = std::vector<std::vector<Chunk>>(3);
   std::array<int64_t, 3> rows = {};
 

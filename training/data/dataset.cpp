@@ -1,15 +1,17 @@
-// Where rows become tensors; nothing else here depends on torch.
 #include "training/data/dataset.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/stack.h>
 
 #include <algorithm>
 
 #include "training/data/batcher.h"
 #include "training/data/graph.h"
+#include "training/data/log/query_batches.h"
+#include "training/data/log/training_batches.h"
+#include "training/data/owners.h"
 #include "training/data/pretrained_file.h"
 #include "training/data/splitter.h"
+#include "training/data/tensors.h"
 #include "training/data/unseen.h"
 #include "training/io/tables/partitions.h"
 
@@ -17,49 +19,6 @@ namespace sparseloom::training {
 namespace {
 
 namespace fs = std::filesystem;
-
-template <typename To, typename From>
-at::Tensor to_tensor(const std::vector<From>& values, bool pinned) {
-  at::Tensor tensor = at::empty({std::ssize(values)},
-                                at::dtype(c10::CppTypeToScalarType<To>()).pinned_memory(pinned));
-  std::ranges::transform(values, tensor.mutable_data_ptr<To>(),
-                         [](From value) { return static_cast<To>(value); });
-  return tensor;
-}
-
-Batch to_batch(Rows rows, const DataSpec& spec, bool with_labels, bool pinned) {
-  Batch batch{.size = rows.size, .copied = std::move(rows.copied)};
-  if (rows.size == 0) {
-    rows.features.assign(spec.features.size(), {.offsets = {0}});
-  }
-  for (size_t i = 0; i < spec.features.size(); ++i) {
-    const FeatureSpec& feature = spec.features[i];
-    const Column& column = rows.features[i];
-    FeatureValues& values = batch.features.emplace_back();
-    if (feature.info.kind == FeatureKind::kNumbers) {
-      values.numbers =
-          to_tensor<float>(column.numbers, pinned).view({rows.size, feature.info.width});
-      continue;
-    }
-    values.ids = to_tensor<int64_t>(column.ids, pinned);
-    if (feature.info.kind == FeatureKind::kBag) {
-      values.offsets = to_tensor<int64_t>(column.offsets, pinned);
-    }
-    if (!feature.weights_column.empty() || !feature.weight_separator.empty()) {
-      values.weights = to_tensor<float>(column.weights, pinned);
-    }
-  }
-  if (with_labels && !spec.label.column.empty()) {
-    std::ranges::replace_if(rows.labels, [](double label) { return std::isnan(label); }, 0.0);
-    batch.labels = spec.label.task == Task::kMulticlass   ? to_tensor<int64_t>(rows.labels, pinned)
-                   : spec.label.task == Task::kRegression ? to_tensor<double>(rows.labels, pinned)
-                                                          : to_tensor<float>(rows.labels, pinned);
-  }
-  if (with_labels && !spec.weight_column.empty()) {
-    batch.weights = to_tensor<float>(rows.weights, pinned);
-  }
-  return batch;
-}
 
 Graph to_graph(Rows nodes, const Edges& edges, const DataSpec& spec, bool with_labels) {
   Graph graph;
@@ -138,20 +97,22 @@ std::optional<Rows> next_chosen(ChosenRows& source) {
   return rows;
 }
 
-uint64_t hiding_seed(const StreamOptions& options, int64_t batch) {
-  return Random(Random(~options.seed, options.epoch).next(), batch).next();
+/// Takes the last of the copied columns for the users, and looks up their items.
+ItemLists owned_items(const Encoding& encoding, const FeatureSpec& item, Batch& batch) {
+  using Event = FeatureEncoding::Event;
+  const auto& events = encoding.features[&item - encoding.spec.features.data()].events;
+  Ids ids(encoding.spec.spelling, 0);
+  ItemLists owned;
+  for (const std::string& user : batch.copied.back()) {
+    for (const Event& event :
+         std::ranges::equal_range(events, user_key(ids.of(user)), {}, &Event::user)) {
+      owned.items.push_back(event.item);
+    }
+    owned.close();
+  }
+  batch.copied.pop_back();
+  return owned;
 }
-
-class PrefetchedBatches final : public BatchStream {
- public:
-  explicit PrefetchedBatches(std::function<std::optional<Batch>()> produce)
-      : batches_(std::move(produce)) {}
-
-  std::optional<Batch> next() override { return batches_.next(); }
-
- private:
-  Prefetcher<Batch> batches_;
-};
 
 }  // namespace
 
@@ -170,7 +131,9 @@ const Schema& Encoder::schema() const { return encoding_->schema; }
 
 std::string Encoder::identity() const { return concat(std::hex, encoding_->identity); }
 
-bool Encoder::draws_splits() const { return Splitter(encoding_->spec).holds_out_rows(); }
+bool Encoder::draws_splits() const {
+  return schema().has_log || Splitter(encoding_->spec).holds_out_rows();
+}
 
 std::vector<int32_t> Encoder::rows_of(int64_t table, std::span<const std::string_view> ids) const {
   return encoding_->rows_of(table, ids);
@@ -185,8 +148,14 @@ std::string Encoder::id(int64_t table, int64_t row) const {
   return std::string(row == 0 ? kUnseenId : encoding_->vocabularies[table][row - 1]);
 }
 
-std::unique_ptr<BatchStream> Encoder::read(const std::string& path,
-                                           const ReadOptions& options) const {
+std::unique_ptr<BatchStream> Encoder::read(const std::string& path, ReadOptions options) const {
+  if (schema().has_log) {
+    return prefetched(file_batches(encoding_, path, options));
+  }
+  const FeatureSpec* item = options.finds_owned ? owned_feature(encoding_->spec) : nullptr;
+  if (item != nullptr) {
+    options.copy_columns.push_back(item->user_column);
+  }
   const auto source = std::make_shared<ChosenRows>(*encoding_, path, options);
   const auto windows = [encoding = encoding_, source](Window& window) {
     std::optional<Rows> rows = next_chosen(*source);
@@ -197,14 +166,21 @@ std::unique_ptr<BatchStream> Encoder::read(const std::string& path,
     }
     return rows.has_value();
   };
-  return std::make_unique<PrefetchedBatches>(
-      [encoding = encoding_, options, batcher = Batcher(windows, options.batch_size)]() mutable {
-        std::optional<Batch> batch;
-        if (std::optional<Rows> rows = batcher.next()) {
-          batch = to_batch(std::move(*rows), encoding->spec, options.labels, options.pin_memory);
-        }
-        return batch;
-      });
+  return prefetched([encoding = encoding_, options, item,
+                     batcher = Batcher(windows, options.batch_size)]() mutable {
+    std::optional<Batch> batch;
+    if (std::optional<Rows> rows = batcher.next()) {
+      batch = to_batch(std::move(*rows), encoding->spec, options.labels, options.pin_memory);
+      if (item != nullptr) {
+        batch->audience.owned = owned_items(*encoding, *item, *batch);
+      }
+    }
+    return batch;
+  });
+}
+
+std::unique_ptr<BatchStream> Encoder::read_items(bool pin_memory) const {
+  return prefetched(item_batches(encoding_, pin_memory));
 }
 
 Graph Encoder::read_graph(const std::string& path, const ReadOptions& options) const {
@@ -243,11 +219,16 @@ struct Dataset::State {
   State(Cache rows, const Node& config)
       : cache(std::move(rows)),
         encoder(cache.encoding),
-        hider(encoder.schema(), read_unseen_rates(config, cache.encoding->spec, cache.rows[0])) {}
+        hider(encoder.schema(), read_unseen_rates(config, cache.encoding->spec, cache.rows[0])) {
+    if (encoder.schema().has_log) {
+      log.emplace(cache.encoding, Contrast(config["loss"]), hider);
+    }
+  }
 
   Cache cache;
   Encoder encoder;
   IdHider hider;
+  std::optional<LogTraining> log;
 };
 
 Dataset::Dataset(const Node& config, Task task, const std::optional<CacheOptions>& cache) {
@@ -271,29 +252,45 @@ const std::vector<double>& Dataset::unseen_rates() const { return state_->hider.
 
 int64_t Dataset::rows(Split split) const { return state_->cache.rows[static_cast<size_t>(split)]; }
 
+int64_t Dataset::rows_per_epoch() const {
+  return state_->log ? state_->log->targets() : rows(Split::kTrain);
+}
+
+int64_t Dataset::batches_per_epoch(int64_t batch_size) const {
+  return state_->log ? state_->log->batches(batch_size)
+                     : (rows(Split::kTrain) - 1) / batch_size + 1;
+}
+
 std::unique_ptr<BatchStream> Dataset::stream(Split split, const StreamOptions& options) const {
   TORCH_CHECK(!schema().has_graph, "a graph has no batches");
+  if (state_->log) {
+    return prefetched(
+        [state = state_, source = split == Split::kTrain
+                                      ? state_->log->epoch(options)
+                                      : held_out_batches(state_->cache.encoding, split, options)] {
+          return source();
+        });
+  }
   const auto random =
       options.shuffle ? std::optional(Random(options.seed, options.epoch)) : std::nullopt;
   Batcher batcher(
       cached_windows(state_->cache, split, random, options.first_batch * options.batch_size,
                      {options.rank, options.world_size, options.batch_size}),
       options.batch_size);
-  return std::make_unique<PrefetchedBatches>(
-      [state = state_, options, batcher = std::move(batcher),
-       number = options.first_batch]() mutable -> std::optional<Batch> {
-        std::optional<Rows> rows = batcher.next();
-        if (!rows) {
-          return std::nullopt;
-        }
-        Batch batch = to_batch(std::move(*rows), state->cache.encoding->spec, /*with_labels=*/true,
-                               options.pin_memory);
-        batch.whole_size = batcher.whole_size();
-        if (options.hides_ids) {
-          state->hider.hide(batch, batcher.places(), hiding_seed(options, number++));
-        }
-        return batch;
-      });
+  return prefetched([state = state_, options, batcher = std::move(batcher),
+                     number = options.first_batch]() mutable -> std::optional<Batch> {
+    std::optional<Rows> rows = batcher.next();
+    if (!rows) {
+      return std::nullopt;
+    }
+    Batch batch = to_batch(std::move(*rows), state->cache.encoding->spec, /*with_labels=*/true,
+                           options.pin_memory);
+    batch.whole_size = batcher.whole_size();
+    if (options.hides_ids) {
+      state->hider.hide(batch, batcher.places(), options.batch_seed(number++));
+    }
+    return batch;
+  });
 }
 
 Graph Dataset::graph() const {
@@ -314,7 +311,7 @@ std::optional<Batch> Dataset::with_hidden_ids(Batch nodes, const StreamOptions& 
   for (FeatureValues& values : nodes.features) {
     values.ids = values.ids.defined() ? values.ids.clone() : values.ids;
   }
-  state_->hider.hide(nodes, positions_between(0, nodes.size), hiding_seed(options, 0));
+  state_->hider.hide(nodes, positions_between(0, nodes.size), options.batch_seed(0));
   return nodes;
 }
 

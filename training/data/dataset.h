@@ -8,24 +8,10 @@
 #include "training/config/node.h"
 #include "training/data/batch.h"
 #include "training/data/cache_options.h"
-#include "training/data/schema.h"
+#include "training/data/options.h"
 #include "training/io/tables/paths.h"
 
 namespace sparseloom::training {
-
-struct ReadOptions {
-  int64_t batch_size = 4096;
-  bool labels = true;  ///< false: the label column is not read and need not exist
-  std::vector<std::string> copy_columns;       ///< input columns to hand on as text
-  std::vector<std::string> optional_features;  ///< their columns may be absent, and are then empty
-  bool pin_memory = false;
-  std::string edges;     ///< read_graph only: an edge file to use in place of the training edges
-  std::string encoding;  ///< in place of `data.encoding`
-  /// With labels, only this split's rows are given. By default that is the test rows, or all rows
-  /// of data that has no splits.
-  std::optional<Split> split;
-  bool is_training_data = false;  ///< so that its splits can be drawn again
-};
 
 /// All that was learned from the training rows: vocabularies, statistics, classes, histories and
 /// edges. Immutable and cheap to copy.
@@ -41,7 +27,7 @@ class Encoder {
   const Schema& schema() const;
   /// Equal for encoders that give a model the same inputs.
   std::string identity() const;
-  /// Whether a fraction of the training files was held out.
+  /// Whether rows of the training files were held out by a rule, and not by a column.
   bool draws_splits() const;
   /// The table's row for each id; 0 for one that is unseen.
   std::vector<int32_t> rows_of(int64_t table, std::span<const std::string_view> ids) const;
@@ -49,27 +35,15 @@ class Encoder {
   std::string id(int64_t table, int64_t row) const;
 
   /// The rows of a file, folder or glob, in order. Ends with a note of how many ids were unseen.
-  std::unique_ptr<BatchStream> read(const std::string& path, const ReadOptions& options) const;
+  std::unique_ptr<BatchStream> read(const std::string& path, ReadOptions options) const;
+  /// The features of all of a log's items, in order, and then of an item that it lacks.
+  std::unique_ptr<BatchStream> read_items(bool pin_memory) const;
   Graph read_graph(const std::string& path, const ReadOptions& options) const;
   /// The file and line of one of those rows, counted from 0.
   std::string place_of(int64_t row, const std::string& path, const ReadOptions& options) const;
 
  private:
   std::shared_ptr<const Encoding> encoding_;
-};
-
-/// The order of the rows depends on (shuffle, seed, epoch) alone.
-struct StreamOptions {
-  int64_t batch_size = 4096;
-  bool shuffle = false;
-  uint64_t seed = 0;
-  int64_t epoch = 0;
-  int64_t first_batch = 0;  ///< resumes an epoch after this many batches
-  bool hides_ids = false;   ///< at each table's `unseen_rate`
-  bool pin_memory = false;
-  /// Each rank gets its share, perhaps empty, of every batch.
-  int64_t rank = 0;
-  int64_t world_size = 1;
 };
 
 /// The training, validation and test rows, encoded once and kept on disk.
@@ -87,7 +61,11 @@ class Dataset {
   /// For each feature, the share of its ids that training hides.
   const std::vector<double>& unseen_rates() const;
 
-  /// ceil(rows / batch_size) batches, of which the last may be short. Not for a graph.
+  /// What an epoch of training scores, and in how many batches. Not for a graph.
+  int64_t rows_per_epoch() const;
+  int64_t batches_per_epoch(int64_t batch_size) const;
+
+  /// The last batch may be short. Not for a graph.
   std::unique_ptr<BatchStream> stream(Split split, const StreamOptions& options) const;
   /// Only when schema().has_graph.
   Graph graph() const;

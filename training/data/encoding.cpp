@@ -132,10 +132,13 @@ std::vector<int32_t> Encoding::rows_of(int64_t table, std::span<const std::strin
   return rows;
 }
 
-void Encoding::encode(Rows& rows) const {
+void Encoding::encode(Rows& rows, Side side) const {
   for (size_t i = 0; i < features.size(); ++i) {
     const FeatureSpec& feature = spec.features[i];
     Column& column = rows.features[i];
+    if (feature.info.side != side) {
+      continue;
+    }
     if (feature.type == FeatureType::kNumber) {
       encode_numbers(feature, features[i], always_present[i], rows, column);
     } else if (feature.type == FeatureType::kBuckets) {
@@ -155,6 +158,8 @@ void Encoding::describe() {
   schema = {.label_mean = schema.label_mean,
             .label_stddev = schema.label_stddev,
             .has_graph = spec.graph.has_value(),
+            .has_log = spec.log.has_value(),
+            .sequence_length = spec.log && spec.log->is_ordered ? spec.log->length : 0,
             .is_format_1 = spec.spelling.is_format_1};
   for (const FeatureSpec& feature : spec.features) {
     schema.features.push_back(feature.info);
@@ -178,6 +183,9 @@ void Encoding::describe() {
 void Encoding::set_identity() {
   identity = hash_bytes(ArchiveWriter::bytes_of(vocabularies, features, classes, nodes, edges,
                                                 schema.label_mean, schema.label_stddev));
+  if (log) {
+    identity = log->digest(identity);
+  }
 }
 
 RecordFile::Place Encoding::save(RecordFile& file) const {
@@ -188,8 +196,9 @@ RecordFile::Place Encoding::save(RecordFile& file) const {
   const RecordFile::Place learned =
       file.append(vocabularies, features, classes, nodes, edges, schema.label_mean,
                   schema.label_stddev, conventions);
+  const RecordFile::Place of_log = log ? log->save(file) : RecordFile::Place{};
   return file.append(preamble, learned, spec.spelling.is_format_1, clock, always_present,
-                     pretrained, identity);
+                     pretrained, identity, of_log);
 }
 
 Encoding Encoding::load(const RecordFile& file, const RecordFile::Place& place) {
@@ -210,7 +219,11 @@ Encoding Encoding::load(const RecordFile& file, const RecordFile::Place& place) 
   file.read(learned, result.vocabularies, result.features, result.classes, result.nodes,
             result.edges, result.schema.label_mean, result.schema.label_stddev, result.conventions);
   if (file.version() > 1) {
-    record(result.clock, result.always_present, result.pretrained, result.identity);
+    RecordFile::Place of_log;
+    record(result.clock, result.always_present, result.pretrained, result.identity, of_log);
+    if (result.spec.log) {
+      result.log = std::make_shared<Log>(Log::load(file, of_log));
+    }
   } else {
     result.clock = put_on_clock(result.features);
     result.identity = learned.checksum;

@@ -1,12 +1,17 @@
 // What is learned from the training rows.
 #pragma once
 
+#include "training/data/log/log.h"
 #include "training/data/rows.h"
 #include "training/data/spec.h"
 #include "training/data/vocabulary.h"
+#include "training/io/storage/hash.h"
 #include "training/io/storage/record_file.h"
 
 namespace sparseloom::training {
+
+/// How events know a user; 0 for a missing one.
+inline uint64_t user_key(std::string_view id) { return id.empty() ? 0 : hash_bytes(id); }
 
 struct FeatureEncoding {
   struct Scale {
@@ -27,7 +32,7 @@ struct FeatureEncoding {
   std::vector<Scale> scales;         ///< numbers: one for each column
   std::vector<double> boundaries;    ///< buckets
   std::vector<int32_t> bucket_rows;  ///< buckets: the table's row for each, then for no value
-  std::vector<Event> events;         ///< histories: sorted
+  std::vector<Event> events;         ///< a feature with a user: sorted
 
   void fields(auto& archive) { archive(scales, boundaries, bucket_rows, events); }
 };
@@ -52,6 +57,7 @@ struct Encoding {
   Vocabulary classes;
   Vocabulary nodes;
   Edges edges;
+  std::shared_ptr<const Log> log;
   Conventions conventions;
   Clock clock;
   /// For each feature of numbers, the columns in which no training row lacked one.
@@ -65,7 +71,7 @@ struct Encoding {
   std::vector<int32_t> rows_of(int64_t table, std::span<const std::string_view> ids) const;
 
   /// Finishes parsed rows: scales numbers, finds their buckets, and looks up histories.
-  void encode(Rows& rows) const;
+  void encode(Rows& rows, Side side = Side::kRow) const;
 
   /// Brings the schema up to date with the rest.
   void describe();

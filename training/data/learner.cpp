@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "training/data/owners.h"
 #include "training/data/pretrained_file.h"
 
 namespace sparseloom::training {
@@ -56,9 +57,12 @@ void Learner::observe(const Rows& rows) {
   // In a graph, the features of every node take part in training.
   const auto positions = positions_where(
       rows.size, [&](int32_t row) { return spec_.graph || rows.splits[row] == Split::kTrain; });
-  observed_ += std::ssize(positions);
+  observed_[Side::kRow] += std::ssize(positions);
   for (size_t index = 0; index < spec_.features.size(); ++index) {
     observe_feature(index, rows, positions);
+    if (&spec_.features[index] == owned_feature(spec_)) {
+      observe_owners(index, rows);
+    }
   }
   for (size_t row = 0; row < rows.labels.size(); ++row) {
     const bool trains = rows.splits[row] == Split::kTrain;
@@ -70,7 +74,31 @@ void Learner::observe(const Rows& rows) {
   }
 }
 
-void Learner::observe_feature(size_t index, const Rows& rows, std::span<const int32_t> positions) {
+void Learner::observe(const Rows& rows, Side side, std::span<const int64_t> counts) {
+  const auto positions = positions_where(rows.size, [&](int32_t row) { return counts[row] > 0; });
+  observed_[side] += std::ssize(positions);
+  for (size_t index = 0; index < spec_.features.size(); ++index) {
+    if (spec_.features[index].info.side == side) {
+      observe_feature(index, rows, positions, counts);
+    }
+  }
+}
+
+/// Rows of every split count. Which class is positive is not known yet, so `order` holds the class.
+void Learner::observe_owners(size_t index, const Rows& rows) {
+  const Column& column = rows.features[index];
+  for (int32_t row = 0; row < rows.size; ++row) {
+    const int32_t label = spec_.label.has_classes() ? static_cast<int32_t>(rows.labels[row]) : 0;
+    for (const int32_t item : ids_of(column, row)) {
+      if (column.users[row] != 0) {
+        encoding_.features[index].events.push_back({column.users[row], 0, label, item});
+      }
+    }
+  }
+}
+
+void Learner::observe_feature(size_t index, const Rows& rows, std::span<const int32_t> positions,
+                              std::span<const int64_t> repeats) {
   const FeatureSpec& feature = spec_.features[index];
   const Column& column = rows.features[index];
   if (has_vocabulary(feature) && !repeats_ids(feature, spec_)) {
@@ -80,18 +108,18 @@ void Learner::observe_feature(size_t index, const Rows& rows, std::span<const in
     while (frequent < std::ssize(counts) && counts[frequent] >= enough) {
       ++frequent;
     }
-    const auto count = [&, first = frequent](std::span<const int32_t> ids) {
+    const auto count = [&, first = frequent](std::span<const int32_t> ids, int64_t times) {
       for (const int32_t id : ids) {
         if (id >= first && count_of(counts, id) < enough) {
-          ++counts[id];
+          counts[id] = static_cast<int32_t>(std::min(counts[id] + times, enough));
         }
       }
     };
-    if (std::ssize(positions) == rows.size) {
-      count(column.ids);
+    if (std::ssize(positions) == rows.size && repeats.empty()) {
+      count(column.ids, 1);
     } else {
       for (const int32_t row : positions) {
-        count(ids_of(column, row));
+        count(ids_of(column, row), repeats.empty() ? 1 : repeats[row]);
       }
     }
   }
@@ -125,12 +153,11 @@ void Learner::finish(Sightings sightings) {
     ids_[table].resize(sightings_.ids[table].size());
     finish_table(table);
   }
+  finish_labels();
   for (size_t index = 0; index < spec_.features.size(); ++index) {
     finish_feature(index);
   }
-  finish_labels();
   encoding_.describe();
-  encoding_.set_identity();
 }
 
 /// An id with a vector needs no training rows.
@@ -196,7 +223,7 @@ void Learner::finish_feature(size_t index) {
   const int64_t table = feature.info.table;
   if (feature.type == FeatureType::kNumber) {
     for (const Moments& moments : moments_[index]) {
-      if (feature.missing_flag && moments.count() == observed_) {
+      if (feature.missing_flag && moments.count() == observed_[feature.info.side]) {
         encoding_.always_present[index].push_back(static_cast<int32_t>(learned.scales.size()));
       }
       // Nothing was learned about a constant column, so other values of it count for nothing.
@@ -211,13 +238,19 @@ void Learner::finish_feature(size_t index) {
     for (size_t bucket = 0; bucket <= count; ++bucket) {
       const std::string id =
           concat(feature.info.name, "=", bucket < count ? concat("bucket ", bucket) : "missing");
-      if (!is_hashed && (bucket < count || quantiles_[index].count() < observed_)) {
+      if (!is_hashed &&
+          (bucket < count || quantiles_[index].count() < observed_[feature.info.side])) {
         encoding_.vocabularies[table].add(id);
       }
       learned.bucket_rows.push_back(encoding_.rows_of(table, std::array{std::string_view(id)})[0]);
     }
-  } else if (feature.type == FeatureType::kHistory) {
+  } else if (!feature.user_column.empty()) {
+    if (feature.type != FeatureType::kHistory && spec_.label.has_classes()) {
+      // What was shown and passed over is not the user's.
+      std::erase_if(learned.events, [&](auto& event) { return class_numbers_[event.order] != 1; });
+    }
     std::sort(learned.events.begin(), learned.events.end());
+    learned.events.erase(std::ranges::unique(learned.events).begin(), learned.events.end());
     for (FeatureEncoding::Event& event : learned.events) {
       event.item = has_vocabulary(feature) ? ids_[table][event.item] : event.item;
     }

@@ -12,13 +12,17 @@ class Learner {
   explicit Learner(Encoding& encoding);
 
   void observe(const Rows& rows);
+  /// The same for the users or the items of a log, each of which is in so many training rows.
+  void observe(const Rows& rows, Side side, std::span<const int64_t> counts);
   /// Fills in the encoding.
   void finish(Sightings sightings);
   /// Turns the numbers that ids and classes had as sightings into table rows and final classes.
   void renumber(Rows& rows) const;
 
  private:
-  void observe_feature(size_t index, const Rows& rows, std::span<const int32_t> positions);
+  void observe_feature(size_t index, const Rows& rows, std::span<const int32_t> positions,
+                       std::span<const int64_t> repeats = {});
+  void observe_owners(size_t index, const Rows& rows);
   void keep_pretrained_ids(size_t table, Vocabulary& seen);
   void finish_table(size_t table);
   void finish_feature(size_t index);
@@ -28,7 +32,7 @@ class Learner {
   Encoding& encoding_;
   const DataSpec& spec_;
   Sightings sightings_;
-  int64_t observed_ = 0;  ///< rows
+  std::map<Side, int64_t> observed_;  ///< rows
   /// For each table and sighted id: its count, and after finish() its row.
   std::vector<std::vector<int32_t>> ids_;
   /// For each table, how many of the first ids need no visit to `ids_`, which misses the cache:

@@ -179,12 +179,15 @@ Column RowParser::parse_dates(const Block& block, const FeatureSpec& feature) {
   return bags;
 }
 
-/// The row's user and, while learning, its item. Both are 0 or empty where they are missing.
+std::vector<uint64_t> RowParser::parse_users(const Block& block, const FeatureSpec& feature) {
+  std::vector<uint64_t> users(block.size());
+  std::ranges::transform(single_ids(block, feature.user_column), users.begin(), user_key);
+  return users;
+}
+
+/// The row's user and, while learning, its item, which is empty if it is missing.
 Column RowParser::parse_history(const Block& block, const FeatureSpec& feature) {
-  Column column;
-  for (const std::string_view user : single_ids(block, feature.user_column)) {
-    column.users.push_back(user.empty() ? 0 : hash_bytes(user));
-  }
+  Column column{.users = parse_users(block, feature)};
   if (options_.sightings != nullptr) {
     IdList items;
     column.offsets = {0};

@@ -38,10 +38,12 @@ class Requests {
   std::map<std::pair<std::string, bool>, size_t> positions_;
 };
 
-FileOptions file_options(const DataSpec& spec, const ParseOptions& options) {
-  FileOptions files = spec.files;
-  files.encoding = options.encoding.empty() ? files.encoding : options.encoding;
-  return files;
+BlockSource blocks_of(const std::vector<std::string>& paths, const DataSpec& spec,
+                      const ParseOptions& options) {
+  return [reader = std::make_shared<TableReader>(paths, spec.file_options(options.encoding),
+                                                 column_requests(spec, options))] {
+    return reader->next();
+  };
 }
 
 }  // namespace
@@ -52,7 +54,14 @@ std::vector<ColumnRequest> column_requests(const DataSpec& spec, const ParseOpti
     return is_needed ? Requests::kRequired : Requests::kUnread;
   };
   const bool ids_as_text = spec.spelling.is_format_1;
+  if (options.side != Side::kRow) {
+    const PartySpec& party = spec.log.value().of(options.side);
+    requests.ask(party.column, concat("data.log.", party.name, "_key"), Requests::kRequired);
+  }
   for (const FeatureSpec& feature : spec.features) {
+    if (feature.info.side != options.side) {
+      continue;
+    }
     const bool is_optional = std::ranges::count(options.optional_features, feature.info.name) > 0;
     const auto need = feature.type == FeatureType::kHistory ? only_if(options.sightings != nullptr)
                       : is_optional                         ? Requests::kIfPresent
@@ -61,7 +70,18 @@ std::vector<ColumnRequest> column_requests(const DataSpec& spec, const ParseOpti
       requests.ask(column, feature.path, need, ids_as_text && feature.reads_ids());
     }
     requests.ask(feature.weights_column, feature.path + ".weights", need);
-    requests.ask(feature.user_column, feature.path + ".user", Requests::kRequired, ids_as_text);
+    if (feature.type == FeatureType::kHistory) {
+      requests.ask(feature.user_column, feature.path + ".user", Requests::kRequired, ids_as_text);
+    } else {
+      requests.ask(feature.user_column, "data.user", only_if(options.sightings != nullptr));
+    }
+  }
+  if (options.side != Side::kRow) {
+    return std::move(requests.list);
+  }
+  if (spec.log) {
+    requests.ask(spec.log->users.column, "data.log.user", Requests::kRequired);
+    requests.ask(spec.log->items.column, "data.log.item", Requests::kRequired);
   }
   requests.ask(spec.label.column, "data.label", only_if(options.labels),
                ids_as_text && spec.label.has_classes());
@@ -82,18 +102,21 @@ std::vector<ColumnRequest> column_requests(const DataSpec& spec, const ParseOpti
 }
 
 RowParser::RowParser(const Encoding& encoding, const std::vector<std::string>& paths,
-                     ParseOptions options)
+                     const ParseOptions& options)
+    : RowParser(encoding, paths.front(), options, blocks_of(paths, encoding.spec, options)) {}
+
+RowParser::RowParser(const Encoding& encoding, std::string name, ParseOptions options,
+                     BlockSource blocks)
     : encoding_(encoding),
       spec_(encoding.spec),
       options_(std::move(options)),
-      name_(paths.front()),
+      name_(std::move(name)),
       requests_(column_requests(spec_, options_)),
       quantities_(
           spec_.spelling,
           options_.sightings != nullptr ? std::nullopt : std::optional(encoding.conventions),
           encoding.clock),
-      blocks_([reader = std::make_shared<TableReader>(paths, file_options(spec_, options_),
-                                                      requests_)] { return reader->next(); }) {
+      blocks_(std::move(blocks)) {
   for (const ColumnRequest& request : requests_) {
     positions_.emplace(std::pair(request.name, request.as_text), positions_.size());
   }
@@ -141,7 +164,12 @@ Rows RowParser::parse_rows(const Block& block) {
   ids_keep_their_spelling_ &= ids_->keeps_own_results();
   Rows rows{.size = std::ssize(block.lines), .lines = block.lines, .source = block.source};
   for (const FeatureSpec& feature : spec_.features) {
-    rows.features.push_back(parse_feature(block, feature));
+    rows.features.push_back(feature.info.side == options_.side ? parse_feature(block, feature)
+                                                               : Column());
+    if (feature.type == FeatureType::kId && !feature.user_column.empty() &&
+        options_.sightings != nullptr) {
+      rows.features.back().users = parse_users(block, feature);
+    }
   }
   if (reads_labels()) {
     rows.labels = parse_labels(block);

@@ -27,8 +27,12 @@ struct ParseOptions {
   /// While learning, ids and classes get their numbers from here, and not from the encoding.
   Sightings* sightings = nullptr;
   std::vector<std::string> optional_features;
-  std::string encoding;  ///< in place of `data.encoding`
+  std::string encoding;    ///< in place of `data.encoding`
+  Side side = Side::kRow;  ///< the features of other sides are left empty
 };
+
+/// Gives nothing at the end.
+using BlockSource = std::function<std::optional<Block>()>;
 
 /// Every column that the config names. Those that these options can do without are optional.
 std::vector<ColumnRequest> column_requests(const DataSpec& spec, const ParseOptions& options);
@@ -36,7 +40,10 @@ std::vector<ColumnRequest> column_requests(const DataSpec& spec, const ParseOpti
 /// Files are read and split into cells on another thread. The rows still need Encoding::encode.
 class RowParser {
  public:
-  RowParser(const Encoding& encoding, const std::vector<std::string>& paths, ParseOptions options);
+  RowParser(const Encoding& encoding, const std::vector<std::string>& paths,
+            const ParseOptions& options);
+  /// The blocks have the columns of `column_requests`, and `name` stands for them in notes.
+  RowParser(const Encoding& encoding, std::string name, ParseOptions options, BlockSource blocks);
 
   /// At least one row. Notes at the end how many rows were skipped and how many ids were unseen.
   std::optional<Rows> next();
@@ -63,6 +70,7 @@ class RowParser {
   Column parse_history(const Block& block, const FeatureSpec& feature);
   Column parse_numbers(const Block& block, const FeatureSpec& feature);
   Column parse_vectors(const Block& block, const FeatureSpec& feature);
+  std::vector<uint64_t> parse_users(const Block& block, const FeatureSpec& feature);
   IdList single_ids(const Block& block, const std::string& column);
   std::vector<int32_t> look_up(const FeatureSpec& feature, IdSpan ids);
 

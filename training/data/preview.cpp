@@ -2,7 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "training/data/spec.h"
+#include "training/data/encoding.h"
+#include "training/data/tensors.h"
 
 namespace sparseloom::training {
 namespace {
@@ -77,9 +78,39 @@ void preview_graph(const Dataset& dataset, int64_t limit, std::ostream& out) {
   }
 }
 
+void preview_log(const Encoder& encoder, int64_t limit, std::ostream& out) {
+  const Encoding& encoding = *encoder.encoding();
+  const Log& log = *encoding.log;
+  Timelines::Chunk chunk;
+  for (const Side side : {Side::kUser, Side::kItem}) {
+    const Party& party = log.of(side);
+    for (int32_t member = 0; member < std::min<int64_t>(limit, party.nobody()); ++member) {
+      Json line = {{side == Side::kUser ? "user" : "item", party.ids[member]}};
+      for (size_t split = 0; split < kSplitNames.size() && side == Side::kUser; ++split) {
+        Json& items = line[kSplitNames[split]] = Json::array();
+        for (const int32_t item : log.timelines.find(member, chunk).of(static_cast<Split>(split))) {
+          items.push_back(log.items.ids[item]);
+        }
+      }
+      const Rows row = party.features.select({&member, 1});
+      for (size_t i = 0; const FeatureSpec& feature : encoding.spec.features) {
+        if (const Column& column = row.features[i++]; feature.info.side == side) {
+          line["features"][feature.info.name] =
+              describe_feature(encoder, feature.info, to_values(column, 1, feature, false), 0);
+        }
+      }
+      out << Node(std::move(line)).dump() << '\n';
+    }
+  }
+}
+
 }  // namespace
 
 void preview_rows(const Dataset& dataset, int64_t limit, std::ostream& out) {
+  if (dataset.schema().has_log) {
+    preview_log(dataset.encoder(), limit, out);
+    return;
+  }
   if (dataset.schema().has_graph) {
     preview_graph(dataset, limit, out);
     return;

@@ -20,6 +20,9 @@ enum class FeatureKind {
   kNumbers,  ///< `width` floats, already transformed
 };
 
+/// What a feature describes. In a log, that is a user or an item.
+enum class Side : uint8_t { kRow, kUser, kItem };
+
 struct FeatureInfo {
   std::string name;
   FeatureKind kind = FeatureKind::kId;
@@ -27,6 +30,7 @@ struct FeatureInfo {
   int64_t width = 0;                ///< numbers only
   int64_t max_sequence_length = 0;  ///< above 0 for a bag that is a sequence
   bool pooled = true;               ///< false for a bag with `"pooled": false`
+  Side side = Side::kRow;
 };
 
 struct TableInfo {
@@ -44,7 +48,9 @@ struct Schema {
   double label_mean = 0;  ///< over the training rows; a good start for an output bias
   double label_stddev = 0;
   bool has_graph = false;
-  bool is_format_1 = false;  ///< of the run; see docs/formats.md
+  bool has_log = false;
+  int64_t sequence_length = 0;  ///< the most items of a history, if the log is ordered
+  bool is_format_1 = false;     ///< of the run; see docs/formats.md
 };
 
 /// The keys of a table's config that shape its vocabulary. The model checks a table's keys.

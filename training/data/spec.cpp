@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "training/data/log/spec.h"
+#include "training/data/owners.h"
 #include "training/data/values/ids.h"
 #include "training/data/vocabulary.h"
 #include "training/io/values/date.h"
@@ -44,21 +46,6 @@ const std::vector<TypeEntry> kTypes = {
      {"column", "length", "transform", "separator"}},
 };
 
-std::string filled_text_or(const Node& node, const std::string& fallback = "") {
-  if (node && node.text().empty()) {
-    node.fail("must not be empty");
-  }
-  return node.text_or(fallback);
-}
-
-Node::Names some_texts(const Node& node) {
-  Node::Names texts = node.required().texts();
-  if (texts.empty() || std::ranges::any_of(texts, &std::string::empty)) {
-    node.fail("must not be empty");
-  }
-  return texts;
-}
-
 /// With no "type", a feature is an id, or a bag if it has one of a bag's keys.
 const TypeEntry& feature_type(const Node& node) {
   Node::Names names;
@@ -69,12 +56,12 @@ const TypeEntry& feature_type(const Node& node) {
     const auto has = [&](const Node::Names& keys) {
       return std::ranges::count(keys, member.key());
     };
-    return !has(kTypes[0].keys) && !has(kModelFeatureKeys);
+    return !has(kTypes[0].keys) && !has(kModelFeatureKeys) && member.key() != "of";
   });
   const std::string name = node["type"].choice_or(bag_keys ? "bag" : "id", names);
   const TypeEntry& entry = *std::ranges::find(kTypes, name, &TypeEntry::name);
   Node::Names keys = entry.keys;
-  keys.emplace_back("type");
+  keys.insert(keys.end(), {"type", "of"});
   node.allow_keys(keys, kModelFeatureKeys);
   return entry;
 }
@@ -182,8 +169,12 @@ LabelSpec parse_label(const Node& data, Task task) {
   return label;
 }
 
-std::string settings_text(const Node& config) {
+std::string settings_text(const Node& config, const DataSpec& spec) {
   Json settings = {{"data", config["data"].json()}};
+  if (const FeatureSpec* item = owned_feature(spec)) {
+    settings["data"]["user"] = item->user_column;
+    settings["loss"] = {{"item", item->info.name}};
+  }
   for (const Node& feature : config["features"].members()) {
     Json& kept = settings["features"][feature.key()] = feature.json();
     for (const std::string& key : kModelFeatureKeys) {
@@ -220,6 +211,9 @@ void check_together(const DataSpec& spec, const Node& config) {
   }
   for (const FeatureSpec& feature : spec.features) {
     const Node node = config["features"][feature.info.name];
+    if (node["of"] && !spec.log) {
+      node["of"].fail("needs data.log");
+    }
     if (feature.type == FeatureType::kHistory) {
       if (spec.time_column.empty()) {
         node.fail("a history needs data.time, the column that says when each row happened");
@@ -236,6 +230,21 @@ void check_together(const DataSpec& spec, const Node& config) {
 }
 
 }  // namespace
+
+std::string filled_text_or(const Node& node, const std::string& fallback) {
+  if (node && node.text().empty()) {
+    node.fail("must not be empty");
+  }
+  return node.text_or(fallback);
+}
+
+Node::Names some_texts(const Node& node) {
+  Node::Names texts = node.required().texts();
+  if (texts.empty() || std::ranges::any_of(texts, &std::string::empty)) {
+    node.fail("must not be empty");
+  }
+  return texts;
+}
 
 FileOptions parse_file_options(const Node& data) {
   FileOptions options{filled_text_or(data["separator"]), filled_text_or(data["encoding"]),
@@ -291,16 +300,18 @@ Spelling parse_spelling(const Node& data, bool is_format_1) {
 
 DataSpec::DataSpec(const Node& config, Task task, bool is_format_1) {
   const Node data = config["data"].required().allow_keys(
-      {"train",         "valid",          "test",         "label",        "split",
-       "split_by_time", "seed",           "time",         "weight",       "threshold",
-       "positive",      "skip_unlabeled", "graph",        "columns",      "separator",
-       "encoding",      "quoted",         "decimal",      "date_order",   "missing",
-       "missing_in",    "cache",          "skip_unsplit", "time_is_date", "escaped"});
+      {"train",      "valid",   "test",       "label",     "split",        "split_by_time",
+       "seed",       "time",    "weight",     "threshold", "positive",     "skip_unlabeled",
+       "graph",      "columns", "separator",  "encoding",  "quoted",       "decimal",
+       "date_order", "missing", "missing_in", "cache",     "skip_unsplit", "time_is_date",
+       "escaped",    "log",     "user"});
   splits = {SplitSpec{some_texts(data["train"])}, parse_split(data["valid"]),
             parse_split(data["test"])};
   split_column = filled_text_or(data["split"]);
   skip_unsplit = data["skip_unsplit"].boolean_or(false);
-  split_by_time = data["split_by_time"].boolean_or(false);
+  const Node moment = data["split_by_time"];
+  split_by_time =
+      (data["log"] && (moment.is_text() || moment.is_number())) || moment.boolean_or(false);
   seed = data["seed"].integer_or(0, 0);
   cache = filled_text_or(data["cache"]);
   files = parse_file_options(data);
@@ -322,14 +333,32 @@ DataSpec::DataSpec(const Node& config, Task task, bool is_format_1) {
     features.back().has_local_clock |= is_format_1;
     features.back().finds_brackets &= !is_format_1;
   }
+  if (data["log"]) {
+    parse_log(config, *this);
+  } else if (!is_format_1) {
+    find_owner(config, *this);
+  }
   check_together(*this, config);
-  settings = settings_text(config);
+  settings = settings_text(config, *this);
+}
+
+FileOptions DataSpec::file_options(const std::string& other_encoding) const {
+  FileOptions options = files;
+  options.encoding = other_encoding.empty() ? files.encoding : other_encoding;
+  return options;
+}
+
+FileOptions DataSpec::other_file_options(const std::string& other_encoding) const {
+  return {.encoding = file_options(other_encoding).encoding,
+          .quoted = files.quoted,
+          .escaped = files.escaped};
 }
 
 std::vector<std::pair<std::string, std::vector<std::string>>> data_paths(const Node& config) {
   const Node data = config["data"];
   std::vector<std::pair<std::string, std::vector<std::string>>> paths;
-  for (const Node& node : {data["train"], data["valid"], data["test"], data["graph"]["edges"]}) {
+  for (const Node& node : {data["train"], data["valid"], data["test"], data["graph"]["edges"],
+                           data["log"]["users"], data["log"]["items"]}) {
     if (node && !node.is_number()) {
       paths.emplace_back(node.path(), some_texts(node));
     }

@@ -29,7 +29,8 @@ struct FeatureSpec {
   std::vector<std::string> date_parts;
   bool has_local_clock = false;
 
-  std::string user_column;  // histories
+  /// Of a history, and of the item that in_batch_softmax ranks. Each user's items are remembered.
+  std::string user_column;
   int64_t length = 0;
 
   int64_t buckets = 0;
@@ -81,6 +82,26 @@ struct GraphSpec {
   bool undirected = false;
 };
 
+/// The users or the items of a log.
+struct PartySpec {
+  std::string name;                ///< "user" or "item"
+  std::string column;              ///< of the log
+  std::vector<std::string> files;  ///< of attributes
+  std::string key;                 ///< the column that has the ids there
+};
+
+struct LogSpec {
+  PartySpec users;
+  PartySpec items;
+  bool is_ordered = false;
+  int64_t length = 0;       ///< the most items of a history in training, or of a sequence
+  int64_t valid_users = 0;  ///< the most that a validation figure is of
+  bool holds_out_last = false;
+  std::string valid_from;  ///< a time, as a cell would hold it
+
+  const PartySpec& of(Side side) const { return side == Side::kUser ? users : items; }
+};
+
 /// The parts of a config that say how edges are read.
 struct EdgeFormat {
   const GraphSpec& graph;
@@ -107,12 +128,23 @@ struct DataSpec {
   std::string weight_column;
   std::string time_column;
   std::optional<GraphSpec> graph;
+  std::optional<LogSpec> log;
+  /// The columns that could each be the user of in_batch_softmax, if there are several.
+  std::vector<std::string> possible_users;
 
   std::vector<TableSpec> tables;
   std::vector<FeatureSpec> features;
 
   EdgeFormat edge_format() const { return {graph.value(), files, spelling}; }
+  /// For files that are laid out as the training files are, or for those with columns of their own.
+  FileOptions file_options(const std::string& other_encoding) const;
+  FileOptions other_file_options(const std::string& other_encoding = "") const;
 };
+
+/// Refuses an empty text.
+std::string filled_text_or(const Node& node, const std::string& fallback = "");
+/// One or more texts, none of them empty.
+Node::Names some_texts(const Node& node);
 
 /// These read their keys of a config's `data`.
 FileOptions parse_file_options(const Node& data);

@@ -16,12 +16,13 @@ IdHider::IdHider(const Schema& schema, std::vector<double> rates) : rates_(std::
   for (const FeatureInfo& feature : schema.features) {
     padding_rows_.push_back(
         feature.table < 0 ? 0 : schema.tables[feature.table].padding_row.value_or(0));
+    sides_.push_back(feature.side);
   }
 }
 
-void IdHider::hide(Batch& batch, std::span<const int32_t> places, uint64_t seed) const {
+void IdHider::hide(Batch& batch, std::span<const int32_t> places, uint64_t seed, Side side) const {
   for (size_t i = 0; i < rates_.size(); ++i) {
-    if (rates_[i] == 0) {
+    if (rates_[i] == 0 || sides_[i] != side) {
       continue;
     }
     const FeatureValues& values = batch.features[i];
@@ -30,7 +31,7 @@ void IdHider::hide(Batch& batch, std::span<const int32_t> places, uint64_t seed)
         values.offsets.defined() ? values.offsets.const_data_ptr<int64_t>() : nullptr;
     const auto threshold = static_cast<uint64_t>(rates_[i] * 0x1p64);
     const uint64_t key = Random(seed, i).next();
-    for (int64_t row = 0; row < batch.size; ++row) {
+    for (int64_t row = 0; row < std::ssize(places); ++row) {
       uint64_t counter = key + (static_cast<uint64_t>(places[row]) << 32);
       const int64_t end = offsets != nullptr ? offsets[row + 1] : row + 1;
       for (int64_t at = offsets != nullptr ? offsets[row] : row; at < end; ++at) {
@@ -47,7 +48,7 @@ std::vector<double> read_unseen_rates(const Node& config, const DataSpec& spec,
   const double usual =
       spec.spelling.is_format_1 ? 0 : std::clamp(kHiddenRows / training_rows, 0.005, 0.1);
   const Node loss = config["loss"];
-  const std::string target = loss.is_object() ? loss["item"].text_or("") : "";
+  const std::string target = loss.is_object() && !spec.log ? loss["item"].text_or("") : "";
   std::vector<double> rates;
   for (const FeatureSpec& feature : spec.features) {
     const TableSpec* table = feature.info.table < 0 ? nullptr : &spec.tables[feature.info.table];

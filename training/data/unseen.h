@@ -19,11 +19,13 @@ class IdHider {
   const std::vector<double>& rates() const { return rates_; }
   bool hides_any() const { return std::ranges::count(rates_, 0.0) < std::ssize(rates_); }
   /// `places` gives each row's in the whole batch. The ids are changed in place.
-  void hide(Batch& batch, std::span<const int32_t> places, uint64_t seed) const;
+  void hide(Batch& batch, std::span<const int32_t> places, uint64_t seed,
+            Side side = Side::kRow) const;
 
  private:
   std::vector<double> rates_;
   std::vector<int64_t> padding_rows_;
+  std::vector<Side> sides_;
 };
 
 /// For each feature, its table's `unseen_rate`; by default, enough to learn from in so many rows.

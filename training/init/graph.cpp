@@ -155,7 +155,10 @@ std::string find_node_column(const std::string& file, const Profile& profile,
   std::vector<const ColumnProfile*> named, others;
   if (!is_matrix_market(input_files(format.graph.edges).front(), format.files.encoding)) {
     for (const ColumnProfile& column : std::span(profile.columns).subspan(1)) {
-      if (could_name_nodes(column) && !features.contains(column.name)) {
+      // A column with this name is meant for the ids, and a gap or a repeat in it is a mistake.
+      const bool is_meant =
+          loose_name(column.name) == "node" || loose_name(column.name) == "nodeid";
+      if ((is_meant || could_name_nodes(column)) && !features.contains(column.name)) {
         (is_named_as_nodes(column.name) ? named : others).push_back(&column);
       }
     }

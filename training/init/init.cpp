@@ -9,22 +9,14 @@
 #include "training/data/spec.h"
 #include "training/init/graph.h"
 #include "training/init/held_out.h"
+#include "training/init/log.h"
 #include "training/init/recipe.h"
 #include "training/init/strays.h"
-#include "training/io/tables/partitions.h"
 #include "training/io/tables/paths.h"
 #include "training/io/values/words.h"
 
 namespace sparseloom::training {
 namespace {
-
-std::vector<std::string> split_lists(const std::vector<std::string>& lists) {
-  std::vector<std::string> names;
-  for (const std::string& list : lists) {
-    for_each_part(list, ",", [&](std::string_view name) { names.emplace_back(name); });
-  }
-  return names;
-}
 
 struct Columns {
   std::vector<ColumnRequest> requests;  ///< the label, then all that are not ignored
@@ -36,24 +28,14 @@ struct Columns {
   bool keeps(const ColumnProfile& column) const { return keeps_all || kept.contains(column.name); }
 };
 
-Columns choose_columns(const InitOptions& options, FileOptions files) {
-  const std::vector<std::filesystem::path> parts = input_files(options.file);
-  const auto filled = std::ranges::find_if(parts, [](auto& part) { return !is_empty(part); });
-  const std::string file = (filled == parts.end() ? parts.front() : *filled).string();
-  files.wants_every_name = true;
-  const std::vector<std::string> names =
-      open_part(file, files, {{options.label, "--label"}})->names();
-  if (names.size() > kMaxColumns) {
-    throw UserError(file, ": has more than the limit of ", kMaxColumns, " columns");
-  }
-  const auto name_of = [&](const std::string& given, const char* flag) {
-    return names[find_columns(names, {{given, flag}}, file)[0].position];
-  };
+Columns choose_columns(const InitOptions& options, const FileOptions& files) {
+  const Header header = read_header(options.file, files, {{options.label, "--label"}});
+  const auto& [file, names] = header;
 
-  Columns columns{{{name_of(options.label, "--label"), "--label"}}};
+  Columns columns{{{header.name_of(options.label, "--label"), "--label"}}};
   std::set<std::string> taken = {columns.requests[0].name};
   for (const std::string& name : split_lists(options.ignore)) {
-    const std::string column = name_of(name, "--ignore");
+    const std::string column = header.name_of(name, "--ignore");
     (!options.edges.empty() && is_named_as_nodes(column) ? columns.ignored : taken).insert(column);
   }
   if (!options.node.empty()) {
@@ -62,7 +44,7 @@ Columns choose_columns(const InitOptions& options, FileOptions files) {
   }
   for (const std::string& name : split_lists(options.keep)) {
     columns.keeps_all |= name == "*";
-    columns.kept.insert(name == "*" ? "" : name_of(name, "--keep"));
+    columns.kept.insert(name == "*" ? "" : header.name_of(name, "--keep"));
   }
   for (size_t i = 0; i < names.size(); ++i) {
     if (!taken.contains(names[i])) {
@@ -201,6 +183,16 @@ InitialConfig initial_config(const InitOptions& options) {
   FileOptions files = parse_file_options(given);
   if (!options.columns.empty()) {
     files.columns = split_lists(options.columns);
+  }
+  if (!options.user.empty() || !options.item.empty()) {
+    return {with_overrides(config_for_log(options, files), options.overrides), false};
+  }
+  if (options.label.empty()) {
+    throw UserError("--label COLUMN is missing; for a log, pass --user and --item in its place");
+  }
+  if (!(options.time + options.users + options.items).empty()) {
+    throw UserError("--time, --users and --items need --user and --item",
+                    options.time.empty() ? "" : "; with a label, pass --set data.time=COLUMN");
   }
   if (options.edges.empty() && !options.node.empty()) {
     throw UserError("--node needs --edges");

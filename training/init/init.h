@@ -1,24 +1,10 @@
 // The `init` command: a working config from a look at the data.
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "training/config/node.h"
+#include "training/init/options.h"
 
 namespace sparseloom::training {
-
-struct InitOptions {
-  std::string file;
-  std::string label;
-  std::string edges;                   ///< --edges, or empty
-  std::string node;                    ///< --node, or empty
-  std::vector<std::string> ignore;     ///< each --ignore; one may list several, with commas
-  std::vector<std::string> keep;       ///< each --keep, likewise; "*" is every column
-  std::string test;                    ///< --test, or empty
-  std::vector<std::string> columns;    ///< each --columns, likewise: names for a headerless file
-  std::vector<std::string> overrides;  ///< each --set; those of `data` also say how to read
-};
 
 struct InitialConfig {
   Node config;

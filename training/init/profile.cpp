@@ -5,6 +5,8 @@
 #include "training/data/prefetcher.h"
 #include "training/data/values/ids.h"
 #include "training/io/storage/hash.h"
+#include "training/io/tables/partitions.h"
+#include "training/io/tables/paths.h"
 #include "training/io/values/date.h"
 #include "training/io/values/number.h"
 
@@ -103,6 +105,19 @@ void observe(const Block& block, size_t position, const Spelling& spelling, cons
 std::string ColumnProfile::describe(int32_t value) const {
   const auto& [source, line] = first_lines[value];
   return concat(source->at(line), ", column ", quote(name), ": ", quote(values[value]));
+}
+
+Header read_header(const std::string& path, FileOptions options,
+                   const std::vector<ColumnRequest>& known) {
+  const std::vector<std::filesystem::path> parts = input_files(path);
+  const auto filled = std::ranges::find_if(parts, [](auto& part) { return !is_empty(part); });
+  const std::string file = (filled == parts.end() ? parts.front() : *filled).string();
+  options.wants_every_name = true;
+  Header header{file, open_part(file, options, known)->names()};
+  if (header.names.size() > kMaxColumns) {
+    throw UserError(file, ": has more than the limit of ", kMaxColumns, " columns");
+  }
+  return header;
 }
 
 Profile profile_columns(const std::string& path, const FileOptions& options,

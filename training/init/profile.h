@@ -56,7 +56,21 @@ struct Profile {
   std::vector<ColumnProfile> columns;  ///< their samples are of the same rows, in random order
 };
 
-/// The first request is for the label.
+/// The columns of the first file that is not empty.
+struct Header {
+  std::string file;
+  std::vector<std::string> names;
+
+  /// As the file spells it.
+  const std::string& name_of(const std::string& given, const char* flag) const {
+    return names[find_columns(names, {{given, flag}}, file)[0].position];
+  }
+};
+
+Header read_header(const std::string& path, FileOptions options,
+                   const std::vector<ColumnRequest>& known);
+
+/// The first request is for the label, or for ids.
 Profile profile_columns(const std::string& path, const FileOptions& options,
                         const Spelling& spelling, const std::vector<ColumnRequest>& requests);
 

@@ -23,6 +23,8 @@ class Recipe {
   void add_with_table(const std::string& name, Json feature);
   /// Adds all but `data` to the config.
   void write(Json& config, const LabelRole& label);
+  const Json& features() const { return features_; }
+  const Json& tables() const { return tables_; }
   /// One that no column, feature or layer has.
   std::string fresh_name(std::string name);
 

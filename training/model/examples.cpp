@@ -7,7 +7,20 @@
 namespace sparseloom::training {
 namespace {
 
-constexpr int64_t kPlaceholderRows = 3;
+/// Each query has one item of its own, as its history and as its target.
+LogBatch placeholder_log() {
+  const SparseRows diagonal{at::arange(kPlaceholderRows + 1, at::kLong),
+                            at::arange(kPlaceholderRows, at::kLong)};
+  return {.queries = kPlaceholderRows,
+          .slots = kPlaceholderItems,
+          .history = diagonal,
+          .history_shares = at::ones({kPlaceholderRows}, at::kFloat),
+          .targets = diagonal,
+          .tokens = diagonal.columns,
+          .earlier = diagonal,
+          .distances = at::zeros({kPlaceholderRows}, at::kLong),
+          .latest = diagonal};
+}
 
 void for_each_tensor(Batch& batch, c10::function_ref<void(at::Tensor&)> visit) {
   const auto visit_defined = [&](std::initializer_list<at::Tensor*> tensors) {
@@ -20,6 +33,14 @@ void for_each_tensor(Batch& batch, c10::function_ref<void(at::Tensor&)> visit) {
   visit_defined({&batch.labels, &batch.weights});
   for (FeatureValues& values : batch.features) {
     visit_defined({&values.ids, &values.offsets, &values.weights, &values.numbers});
+  }
+  if (batch.log) {
+    LogBatch& log = *batch.log;
+    visit_defined(
+        {&log.history_shares, &log.tokens, &log.distances, &log.corrections, &log.masked});
+    for (SparseRows* matrix : {&log.history, &log.targets, &log.earlier, &log.latest}) {
+      visit_defined({&matrix->offsets, &matrix->columns});
+    }
   }
 }
 
@@ -101,16 +122,20 @@ Examples placeholder_examples(const Schema& schema, at::Device device) {
   Batch batch{.size = kPlaceholderRows};
   for (const FeatureInfo& feature : schema.features) {
     FeatureValues& values = batch.features.emplace_back();
+    const int64_t rows = feature.side == Side::kItem ? kPlaceholderItems : kPlaceholderRows;
     if (feature.kind == FeatureKind::kNumbers) {
-      values.numbers = at::zeros({batch.size, feature.width}, at::kFloat);
+      values.numbers = at::zeros({rows, feature.width}, at::kFloat);
       continue;
     }
     // Two ids to a bag, so that no layer mistakes a row for each id for a row for each example.
     const bool is_bag = feature.kind == FeatureKind::kBag;
-    values.ids = at::zeros({batch.size * (is_bag ? 2 : 1)}, at::kLong);
+    values.ids = at::zeros({rows * (is_bag ? 2 : 1)}, at::kLong);
     if (is_bag) {
-      values.offsets = 2 * at::arange(batch.size + 1, at::kLong);
+      values.offsets = 2 * at::arange(rows + 1, at::kLong);
     }
+  }
+  if (schema.has_log) {
+    batch.log = placeholder_log();
   }
   Examples examples{.batch = moved_to(device, std::move(batch))};
   if (schema.has_graph) {
@@ -132,7 +157,7 @@ Splits::Splits(const Dataset& dataset, at::Device device, Ranks ranks)
 }
 
 int64_t Splits::batches_per_epoch(int64_t batch_size) const {
-  return graph_ ? 1 : (rows(Split::kTrain) + batch_size - 1) / batch_size;
+  return graph_ ? 1 : dataset_.batches_per_epoch(batch_size);
 }
 
 ExampleStream Splits::stream(Split split, StreamOptions options) const {

@@ -10,6 +10,10 @@
 
 namespace sparseloom::training {
 
+inline Pattern pattern_of(const SparseRows& rows, int64_t columns) {
+  return {rows.offsets, rows.columns, {rows.offsets.size(0) - 1, columns}};
+}
+
 struct Examples {
   Batch batch;
   std::optional<CSR> graph;
@@ -38,6 +42,10 @@ ExampleStream stream_to(at::Device device, std::unique_ptr<BatchStream> batches)
 ExampleStream stream_of(Examples examples);
 Examples graph_examples(Graph graph, at::Device device);
 
+/// These differ, so that no layer can mix a log's queries with its items.
+inline constexpr int64_t kPlaceholderRows = 3;
+inline constexpr int64_t kPlaceholderItems = 5;
+
 /// A few rows of zeros, from which layers learn the shapes of their inputs.
 Examples placeholder_examples(const Schema& schema, at::Device device);
 
@@ -49,6 +57,7 @@ class Splits {
 
   int64_t rows(Split split) const { return dataset_.rows(split); }
   const std::vector<double>& unseen_rates() const { return dataset_.unseen_rates(); }
+  int64_t rows_per_epoch() const { return dataset_.rows_per_epoch(); }
   int64_t batches_per_epoch(int64_t batch_size) const;
   ExampleStream stream(Split split, StreamOptions options) const;
   /// In order, in batches of a good size for evaluation.

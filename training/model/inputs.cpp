@@ -110,6 +110,10 @@ Values Inputs::forward(const Prepared& prepared) {
   if (prepared.examples.graph) {
     values.emplace_back(*prepared.examples.graph);
   }
+  if (const std::optional<LogBatch>& log = prepared.examples.batch.log) {
+    values.emplace_back(CSR(pattern_of(log->history, log->slots), log->history_shares)).log =
+        std::make_shared<LogBatch>(*log);
+  }
   return values;
 }
 

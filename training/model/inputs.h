@@ -22,7 +22,7 @@ class Inputs {
 
   /// With `ahead`, the ids are grouped in the background, and batches must be used in order.
   Prepared prepare(Examples examples, bool training, bool ahead = false);
-  /// A value for each feature, then the graph if there is one.
+  /// A value for each feature, then the graph or the history if there is one.
   Values forward(const Prepared& prepared);
   /// The mean over the examples, once it is averaged over the ranks. Undefined if no feature has
   /// one.

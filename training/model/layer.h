@@ -8,6 +8,7 @@
 #include <functional>
 
 #include "training/config/node.h"
+#include "training/data/batch.h"
 #include "training/data/schema.h"
 #include "training/model/parameters.h"
 
@@ -23,6 +24,8 @@ enum class Kind {
 struct Value {
   at::Tensor dense;
   std::optional<CSR> sparse;
+  /// Of a log's "history", whose matrix does not show the order of the items.
+  std::shared_ptr<const LogBatch> log;
 
   Value() = default;
   Value(at::Tensor tensor) : dense(std::move(tensor)) {}
@@ -55,6 +58,7 @@ class LayerBuilder {
 
   Node operator[](std::string_view key) const { return config_[key]; }
   const Values& inputs() const { return inputs_; }
+  const Schema& schema() const { return schema_; }
 
   /// These refuse other inputs than the given ones.
   void takes(const std::vector<Kind>& kinds) const;

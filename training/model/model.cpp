@@ -102,6 +102,9 @@ Model::Model(const Node& config, const Schema& schema, const ModelOptions& optio
   if (schema.has_graph) {
     parts_.push_back({"graph", "graph", placeholders.back().shape()});
   }
+  if (schema.has_log) {
+    parts_.push_back({"history", "history", placeholders.back().shape()});
+  }
 
   const std::vector<Node> layers = config["model"].required().elements();
   if (layers.empty() || layers.size() > kMaxLayers) {
@@ -121,13 +124,13 @@ Model::Model(const Node& config, const Schema& schema, const ModelOptions& optio
   }
   const std::string loss = config["loss"].dump();
   for (size_t i = 0; i < parts_.size(); ++i) {
-    if (!used.contains(i) && options.purpose == Purpose::kChecking &&
+    if (!used.contains(i) && parts_[i].type != "history" && options.purpose == Purpose::kChecking &&
         loss.find(concat('"', parts_[i].name, '"')) == std::string::npos) {
       note(concat("no layer takes ", quote(parts_[i].name), " as an input"));
     }
     if (placeholders[i].dense.defined()) {
       activation_bytes_ +=
-          static_cast<double>(placeholders[i].dense.nbytes()) / examples.batch.size;
+          static_cast<double>(placeholders[i].dense.nbytes()) / placeholders[i].dense.size(0);
     }
   }
   parameters_.finish(options.purpose == Purpose::kTraining ? read_optimizer(config["optimizer"])
@@ -191,14 +194,19 @@ Output Model::forward(const Prepared& prepared, bool training) {
 }
 
 Output Model::run_layers(Values values, bool training) const {
-  Output output;
   const Autocast autocast(device_type_, uses_bfloat16_);
   for (const Layer& layer : layers_) {
-    output.last_inputs = pick(values, layer.inputs);
-    values.push_back(layer.forward(output.last_inputs, training));
+    values.push_back(layer.forward(pick(values, layer.inputs), training));
   }
-  output.value = values.back().dense.to(at::kFloat);
-  return output;
+  return {values.back().dense.to(at::kFloat), std::move(values)};
+}
+
+size_t Model::find_part(const Node& name) const {
+  Node::Names names;
+  for (const Part& part : parts_) {
+    names.push_back(part.name);
+  }
+  return std::ranges::find(names, name.choice(names)) - names.begin();
 }
 
 Output Model::infer(const Examples& examples) {

@@ -5,8 +5,8 @@
 namespace sparseloom::training {
 
 struct Output {
-  at::Tensor value;  ///< of the last layer, in float32
-  Values last_inputs;
+  at::Tensor value;    ///< of the last layer, in float32
+  Values values;       ///< of all of the model's parts
   at::Tensor penalty;  ///< in training, if a feature has one
 };
 
@@ -59,6 +59,8 @@ class Model {
 
   /// The features, then the layers.
   const std::vector<Part>& parts() const { return parts_; }
+  /// The position of the part that a setting names.
+  size_t find_part(const Node& name) const;
   /// What placeholder examples gave, for its shapes.
   const Output& placeholder_output() const { return placeholder_output_; }
   int64_t dense_parameters() const { return parameters_.count(); }

@@ -6,26 +6,12 @@
 
 #include "training/data/spec.h"
 #include "training/model/device.h"
-#include "training/model/objectives/retrieval.h"
 #include "training/serve/stored_state.h"
 
 namespace sparseloom::training {
 namespace {
 
 constexpr int64_t kExportedAtOnce = 1 << 20;
-
-/// A name for each copied column, which no other column of the output has.
-std::vector<OutputColumn> copied_columns(const Request& request, Node::Names taken) {
-  std::vector<OutputColumn> columns;
-  for (const std::string& name : request.copy_columns) {
-    if (std::ranges::find(taken, name) != taken.end()) {
-      throw UserError("--copy: the output already has a column ", quote(name));
-    }
-    taken.push_back(name);
-    columns.push_back({name, std::vector<std::string>()});
-  }
-  return columns;
-}
 
 /// A run may be used where its data is not.
 std::vector<std::filesystem::path> files_if_any(const std::string& path) {
@@ -37,6 +23,18 @@ std::vector<std::filesystem::path> files_if_any(const std::string& path) {
 }
 
 }  // namespace
+
+std::vector<OutputColumn> output_columns(const Request& request,
+                                         const std::vector<OutputColumn>& own) {
+  std::vector<OutputColumn> columns = own;
+  for (const std::string& name : request.copy_columns) {
+    if (std::ranges::count(columns, name, &OutputColumn::name) > 0) {
+      throw UserError("--copy: the output already has a column ", quote(name));
+    }
+    columns.insert(columns.end() - std::ssize(own), {name, std::vector<std::string>()});
+  }
+  return columns;
+}
 
 Predictor Predictor::open(const RunFolder& folder, const std::string& device) {
   const Node manifest = folder.read_manifest();
@@ -54,13 +52,14 @@ Predictor Predictor::open(const RunFolder& folder, const std::string& device) {
 
 Predictor::Predictor(const Node& config, Encoder encoder, RunFolder folder, at::Device device,
                      const Ranks& ranks)
-    : encoder_(std::move(encoder)),
+    : config_(config),
+      encoder_(std::move(encoder)),
       folder_(std::move(folder)),
       device_(device),
       model_(config, encoder_.schema(),
              {Purpose::kInference, device, folder_.path, ranks,
               StreamOptions{}.batch_size * ranks.size()}),
-      objective_(make_objective(config, encoder_.schema(), model_)),
+      objective_(make_objective(config, encoder_, model_)),
       epoch_(load_weights(folder_, model_)) {}
 
 void Predictor::with_rows(const Request& request, ReadOptions options,
@@ -68,6 +67,12 @@ void Predictor::with_rows(const Request& request, ReadOptions options,
   options.copy_columns = request.copy_columns;
   options.edges = request.edges;
   options.encoding = request.encoding;
+  options.history = request.history;
+  if (!request.history.empty() && !encoder_.schema().has_log) {
+    throw UserError(
+        "--history applies only to a run from a log; this model takes all that it knows "
+        "of a user from the columns of --data");
+  }
   options.pin_memory = device_.is_cuda();
   if (encoder_.schema().has_graph) {
     Graph graph = encoder_.read_graph(request.data, options);
@@ -84,6 +89,9 @@ void Predictor::with_rows(const Request& request, ReadOptions options,
   }
   sparseloom::check();
 } catch (const NotFinite& error) {
+  if (encoder_.schema().has_log) {
+    throw;  // Its rows hold only ids.
+  }
   throw UserError(encoder_.place_of(error.row, request.data, options),
                   ": the model gives no finite result, since the numbers of this row",
                   encoder_.schema().has_graph ? " or its neighbours" : "",
@@ -105,7 +113,8 @@ void Predictor::check_output(const Request& request) const {
     }
   };
   refuse_among(folder_.files(), "a part of the run");
-  for (const std::string& input : {request.data, request.edges}) {
+  for (const std::string& input :
+       {request.data, request.edges, request.history, request.candidates}) {
     if (!input.empty()) {
       refuse_among(input_files(input), "an input");
     }
@@ -142,10 +151,10 @@ Evaluation Predictor::evaluate(const Request& request) {
 
 void Predictor::predict(const Request& request) {
   check_output(request);
-  std::vector<OutputColumn> columns = copied_columns(request, {"prediction"});
-  columns.push_back({"prediction", objective_->predictions(model_.placeholder_output())});
+  std::vector<OutputColumn> columns = output_columns(
+      request, {{"prediction", objective_->predictions(model_.placeholder_output())}});
   TableWriter writer(request.output, columns);
-  with_rows(request, {.labels = false}, [&](const ExampleStream& stream) {
+  with_rows(request, {.labels = false, .reads_item = true}, [&](const ExampleStream& stream) {
     for (int64_t rows = 0; std::optional<Examples> examples = stream();) {
       const Output output = model_.infer(*examples);
       check_finite(output.value, std::exchange(rows, rows + examples->batch.size));
@@ -154,56 +163,6 @@ void Predictor::predict(const Request& request) {
         columns[i].cells = std::move(examples->batch.copied[i]);
       }
       writer.write(columns);
-    }
-  });
-  writer.commit();
-}
-
-void Predictor::recommend(const Request& request, int64_t k) {
-  const auto* retrieval = dynamic_cast<const Retrieval*>(objective_.get());
-  if (retrieval == nullptr) {
-    throw UserError("recommend needs a run whose loss is in_batch_softmax");
-  }
-  if (const TableInfo& items = encoder_.schema().tables[retrieval->item_table()]; items.hashed) {
-    throw UserError("recommend needs the items' ids, but tables.", items.name,
-                    ".hash_buckets keeps none; train without it");
-  }
-  check_output(request);
-  std::vector<OutputColumn> empty = copied_columns(request, {"row", "rank", "item", "score"});
-  empty.insert(empty.end(), {{"row", std::vector<int64_t>()},
-                             {"rank", std::vector<int64_t>()},
-                             {"item", std::vector<std::string>()},
-                             {"score", std::vector<float>()}});
-  TableWriter writer(request.output, empty);
-
-  const auto write = [&](const Examples& examples, int64_t rows_before) {
-    const Output output = model_.infer(examples);
-    check_finite(output.value, rows_before);
-    const Retrieval::Ranking ranking =
-        retrieval->recommend(output, examples, k > 0 ? k : retrieval->k());
-    const std::vector<float> scores = to_vector<float>(ranking.scores);
-    const std::vector<int64_t> items = to_vector<int64_t>(ranking.items);
-    const int64_t places = ranking.items.size(1);
-    std::vector<OutputColumn> columns = empty;
-    for (int64_t i = 0; i < std::ssize(scores); ++i) {
-      if (!std::isfinite(scores[i])) {
-        continue;
-      }
-      auto column = columns.begin();
-      for (const std::vector<std::string>& copied : examples.batch.copied) {
-        column++->append(copied[i / places]);
-      }
-      column++->append(rows_before + i / places + 1);
-      column++->append(i % places + 1);
-      column++->append(encoder_.id(retrieval->item_table(), items[i]));
-      column->append(scores[i]);
-    }
-    writer.write(columns);
-  };
-  const ReadOptions options{.labels = false, .optional_features = retrieval->item_features()};
-  with_rows(request, options, [&](const ExampleStream& stream) {
-    for (int64_t rows = 0; const auto examples = stream();) {
-      write(*examples, std::exchange(rows, rows + examples->batch.size));
     }
   });
   writer.commit();

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "training/model/objectives/objective.h"
+#include "training/model/objectives/retrieval.h"
 #include "training/serve/run_folder.h"
 
 namespace sparseloom::training {
@@ -13,7 +13,19 @@ struct Request {
   std::vector<std::string> copy_columns;
   std::string encoding;  ///< that of the training files if empty
   std::string split;     ///< the rows to evaluate; see ReadOptions
+
+  // For lists of items:
+  int64_t k = 0;           ///< the loss's own if 0
+  std::string history;     ///< a log of rows that follow those of the run's
+  std::string candidates;  ///< a file of the only items to list
+  bool includes_seen = false;
+
+  std::string side;  ///< "user" or "item", for vectors; by the file's columns if empty
 };
+
+/// The columns to copy, and then `own`, whose names they must not have.
+std::vector<OutputColumn> output_columns(const Request& request,
+                                         const std::vector<OutputColumn>& own);
 
 /// A run's best model.
 class Predictor {
@@ -28,8 +40,11 @@ class Predictor {
   Evaluation evaluate(const ExampleStream& stream) { return objective_->evaluate(model_, stream); }
   Evaluation evaluate(const Request& request);
   void predict(const Request& request);
-  /// The `k` best items for each row; the loss's own `k` if 0.
-  void recommend(const Request& request, int64_t k);
+  /// The best items for each row's user, and the nearest ones to each row's item.
+  void recommend(const Request& request);
+  void similar(const Request& request);
+  /// A vector for each row's user, item or node.
+  void embed(const Request& request);
   void export_table(const std::string& name, const std::string& output, bool as_int8) const;
 
  private:
@@ -39,7 +54,18 @@ class Predictor {
   bool is_training_data(const std::string& path) const;
   /// Refuses an output that would replace an input or a part of the run.
   void check_output(const Request& request) const;
+  /// Refuses, in the name of `command`, a model that ranks no items or does not know their ids.
+  const Retrieval& retrieval_for(const char* command) const;
+  /// With the request's candidates alone.
+  Catalogue catalogue_for(const Retrieval& retrieval, const Request& request);
+  /// Calls `use` on the queries of each batch of the request's rows.
+  void with_customers(const Retrieval& retrieval, const Request& request, ReadOptions options,
+                      c10::function_ref<void(Customers&, Batch&)> use);
+  Side side_to_embed(const Retrieval& retrieval, const Request& request) const;
+  void embed_items(const Retrieval& retrieval, const Request& request);
+  void embed_rows(const Request& request);
 
+  Node config_;
   Node manifest_;  // absent while the run is being trained
   Encoder encoder_;
   RunFolder folder_;
@@ -47,6 +73,7 @@ class Predictor {
   Model model_;
   std::unique_ptr<Objective> objective_;
   int64_t epoch_;
+  std::optional<Catalogue> catalogue_;  // once it is needed
 };
 
 }  // namespace sparseloom::training

@@ -4,7 +4,7 @@
 
 #include <iomanip>
 
-#include "training/data/spec.h"
+#include "training/data/log/training_batches.h"
 #include "training/model/memory.h"
 #include "training/model/optimizer.h"
 #include "training/train/loop.h"
@@ -35,7 +35,7 @@ std::string check_model(const Node& config, const Dataset& dataset, const Ranks&
   const c10::Device device = configured_device(config, ranks.local_rank());
   Model model(config, schema, {.purpose = Purpose::kChecking});
   const optim::Optimizer optimizer = read_optimizer(config["optimizer"]);
-  monitored_metric(config, *make_objective(config, schema, model));
+  monitored_metric(config, *make_objective(config, dataset.encoder(), model));
 
   std::ostringstream text;
   size_t name_width = 8;
@@ -79,10 +79,15 @@ std::string check_model(const Node& config, const Dataset& dataset, const Ranks&
   const int64_t rows = schema.has_graph
                            ? dataset.graph().nodes.size
                            : std::min(settings.batch_size, dataset.rows(Split::kTrain));
-  // Each activation has a gradient. In-batch negatives take a score, a softmax and a gradient.
+  // Each activation has a gradient. Each negative takes a score, a softmax and a gradient.
   const double share = schema.has_graph ? rows : 1.0 * rows / ranks.size();
-  const double pair_bytes = task_of(config) == Task::kUnlabeled ? 3 * sizeof(float) : 0;
-  const double batch_bytes = share * (2 * model.activation_bytes() + share * pair_bytes);
+  const double items = schema.has_log
+                           ? std::min<int64_t>(Contrast(config["loss"]).negatives,
+                                               dataset.encoder().encoding()->log->items.nobody())
+                           : 0;
+  const double negatives = !schema.has_log && task_of(config) == Task::kUnlabeled ? share : items;
+  const double batch_bytes =
+      (share + items) * 2 * model.activation_bytes() + share * negatives * 3 * sizeof(float);
   check_fits(config["model"], "the tables and layers", take(device, dense_bytes),
              "make the layers smaller", device);
   check_fits(schema.has_graph ? config["model"] : config["train"]["batch_size"], "a step",

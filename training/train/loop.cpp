@@ -37,11 +37,11 @@ Loop::Loop(const Node& config, const Encoder& encoder, const Splits& splits, Run
       model_(seeded_model(config, encoder.schema(),
                           {Purpose::kTraining, device, folder_.path, ranks_, settings_.batch_size},
                           settings_.seed)),
-      objective_(make_objective(config, encoder.schema(), model_)),
+      objective_(make_objective(config, encoder, model_)),
       monitored_(monitored_metric(config, *objective_)),
       learning_rate_(optim::learning_rate_of(read_optimizer(config["optimizer"]))),
       batches_per_epoch_(splits.batches_per_epoch(settings_.batch_size)),
-      progress_(splits.rows(Split::kTrain), settings_.epochs) {
+      progress_(splits.rows_per_epoch(), settings_.epochs) {
   if (resumes) {
     position_ = load_checkpoint(folder_, model_);
   }
@@ -205,10 +205,10 @@ void Loop::close_epoch(double seconds, int64_t rows) {
   }
 
   if (seconds >= 0.1 || record.epoch % ((settings_.epochs - 1) / kPrintedEpochs + 1) == 0) {
-    progress_.print(concat("epoch ", record.epoch, "/", settings_.epochs, "  loss ",
-                           format_fixed(record.loss, 4),
-                           record.valid ? "  valid " + record.valid->summary() : "", "  ",
-                           format_count(std::llround(record.rows_per_second)), " rows/s"));
+    progress_.print(concat(
+        "epoch ", record.epoch, "/", settings_.epochs, "  loss ", format_fixed(record.loss, 4),
+        record.valid ? "  valid " + record.valid->summary(/*with_baselines=*/false) : "", "  ",
+        format_count(std::llround(record.rows_per_second)), " rows/s"));
   }
 }
 

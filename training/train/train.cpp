@@ -153,4 +153,21 @@ std::string train(const Node& config, RunFolder folder, Start start, const Ranks
                     Predictor(config, dataset.encoder(), folder, device, ranks), ranks);
 }
 
+std::string verdict_on(const std::string& metrics, const Node& config) {
+  const Node splits(Json::parse(metrics));
+  for (const Node& split : splits.members()) {
+    for (const Node& ours : split.members()) {
+      const Node baseline = split[kBaselinePrefix + ours.key()];
+      if (ours.key().starts_with(config["train"]["monitor"].text_or("ndcg@")) && ours && baseline &&
+          ours.number() <= baseline.number()) {
+        return concat("the model ", ours.number() < baseline.number() ? "loses to" : "only equals",
+                      " popularity: its ", split.key(), " ", ours.key(), " is ",
+                      format_fixed(ours.number(), 4), ", and the most popular items have ",
+                      format_fixed(baseline.number(), 4));
+      }
+    }
+  }
+  return "";
+}
+
 }  // namespace sparseloom::training

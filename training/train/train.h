@@ -9,4 +9,7 @@ namespace sparseloom::training {
 /// leader reads the data files and looks after the folder, which all ranks must see.
 std::string train(const Node& config, RunFolder folder, Start start, const Ranks& ranks);
 
+/// From that text: a sentence if the model does no better than the most popular items, or "".
+std::string verdict_on(const std::string& metrics, const Node& config);
+
 }  // namespace sparseloom::training

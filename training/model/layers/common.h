@@ -29,6 +29,21 @@ class Linear {
   Parameter bias_;
 };
 
+/// Standardises each row in float32, then applies a learned gain and bias.
+class LayerNorm {
+ public:
+  LayerNorm(LayerBuilder& layer, const std::string& name, int64_t width)
+      : gain_(layer.parameter(name + "gain", {width}, 1)),
+        bias_(layer.parameter(name + "bias", {width}, 0)) {}
+  at::Tensor operator()(const at::Tensor& x) const {
+    return at::layer_norm(x.to(at::kFloat), gain_->sizes(), *gain_, *bias_);
+  }
+
+ private:
+  Parameter gain_;
+  Parameter bias_;
+};
+
 /// The dense inputs, which have one width, as `[rows, fields, width]`. A sequence is many fields.
 at::Tensor stack_fields(const Values& inputs);
 void takes_fields(const LayerBuilder& layer);

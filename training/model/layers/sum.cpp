@@ -7,7 +7,8 @@ namespace {
 Forward build_sum(LayerBuilder& layer) {
   if (layer.inputs().size() == 1 && layer.inputs()[0].sparse) {
     return [](const Values& inputs, bool /*training*/) -> Value {
-      const auto& [rows, matrix] = inputs[0];
+      const at::Tensor& rows = inputs[0].dense;
+      const std::optional<CSR>& matrix = inputs[0].sparse;
       return rows.defined() ? matmul(cast_like(*matrix, rows), rows)
                             : sum(*matrix, -1).unsqueeze(-1);
     };

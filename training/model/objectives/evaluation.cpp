@@ -23,10 +23,16 @@ Json Evaluation::json() const {
   return object;
 }
 
-std::string Evaluation::summary() const {
+std::string Evaluation::summary(bool with_baselines) const {
   std::string text;
   for (const auto& [name, value] : metrics) {
+    if (name.starts_with(kBaselinePrefix)) {
+      continue;
+    }
     text += concat(text.empty() ? "" : "  ", name, " ", value ? format_fixed(*value, 4) : "none");
+    if (const auto baseline = metric(kBaselinePrefix + name); baseline && with_baselines) {
+      text += concat(" (popularity ", format_fixed(*baseline, 4), ")");
+    }
   }
   return text;
 }

@@ -12,6 +12,9 @@ struct Point {
 };
 using Curve = std::vector<Point>;
 
+/// Starts the name of what the most popular items score on a metric.
+inline const std::string kBaselinePrefix = "popularity_";
+
 /// How a model did on some rows.
 struct Evaluation {
   /// A metric that the rows do not define has no value.
@@ -22,8 +25,8 @@ struct Evaluation {
   std::optional<double> metric(const std::string& name) const;
   /// As in {"auc": 0.8, ...}.
   Json json() const;
-  /// As in "auc 0.8000  log_loss 0.5000".
-  std::string summary() const;
+  /// As in "auc 0.8000  log_loss 0.5000", with each baseline beside its metric if it is wanted.
+  std::string summary(bool with_baselines = true) const;
 };
 
 bool lower_is_better(const std::string& metric);

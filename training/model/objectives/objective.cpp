@@ -1,7 +1,8 @@
 #include "training/model/objectives/objective.h"
 
 #include "training/model/objectives/binary_scores.h"
-#include "training/model/objectives/retrieval.h"
+#include "training/model/objectives/in_batch_softmax.h"
+#include "training/model/objectives/sampled_softmax.h"
 #include "training/model/optimizer.h"
 
 namespace sparseloom::training {
@@ -193,17 +194,30 @@ at::Tensor Objective::weighted_mean(const at::Tensor& values, const at::Tensor& 
 Task task_of(const Node& config) {
   const std::string loss = type_of(config["loss"])
                                .choice({"binary_cross_entropy", "mean_squared_error",
-                                        "cross_entropy", "in_batch_softmax"});
+                                        "cross_entropy", "in_batch_softmax", "sampled_softmax"});
+  if (loss == "sampled_softmax") {
+    options_of(config["loss"])
+        .allow_keys({"type", "query", "item", "negatives", "temperature", "k", "include_seen"});
+  }
+  if ((loss == "sampled_softmax") != static_cast<bool>(config["data"]["log"])) {
+    config["loss"].fail(loss == "sampled_softmax" ? "sampled_softmax needs data.log"
+                                                  : "must be sampled_softmax for data.log");
+  }
   return loss == "binary_cross_entropy" ? Task::kBinary
          : loss == "mean_squared_error" ? Task::kRegression
          : loss == "cross_entropy"      ? Task::kMulticlass
                                         : Task::kUnlabeled;
 }
 
-std::unique_ptr<Objective> make_objective(const Node& config, const Schema& schema, Model& model) {
+std::unique_ptr<Objective> make_objective(const Node& config, const Encoder& encoder,
+                                          Model& model) {
+  const Schema& schema = encoder.schema();
   const Task task = task_of(config);
+  if (schema.has_log) {
+    return std::make_unique<SampledSoftmax>(config, encoder, model);
+  }
   if (task == Task::kUnlabeled) {
-    return std::make_unique<Retrieval>(config, schema, model);
+    return std::make_unique<InBatchSoftmax>(config, schema, model);
   }
   options_of(config["loss"]).allow_keys({"type"});
   const int64_t needed = task == Task::kMulticlass ? std::ssize(schema.classes) : 1;

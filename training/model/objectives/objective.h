@@ -51,7 +51,7 @@ class Objective {
 Task task_of(const Node& config);
 
 /// Checks that the model's output suits the config's loss.
-std::unique_ptr<Objective> make_objective(const Node& config, const Schema& schema, Model& model);
+std::unique_ptr<Objective> make_objective(const Node& config, const Encoder& encoder, Model& model);
 
 /// The elements of a tensor on any device.
 template <typename T>

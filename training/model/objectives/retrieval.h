@@ -1,51 +1,51 @@
 #pragma once
 
 #include "training/model/objectives/objective.h"
+#include "training/model/objectives/ranker.h"
 
 namespace sparseloom::training {
 
-/// Two towers, whose outputs are the inputs of a final `dot`: the query's, then the item's. Each
-/// row's item is set against the other items of its rank's batch in training, and against every
-/// item of the training rows afterwards. If the data has a label, only its positive rows count.
+/// Whom lists are made for, with one entry for each query of a batch.
+struct Customers {
+  at::Tensor vectors;
+  ItemLists left_out;  ///< sorted
+  ItemLists wanted;    ///< sorted, and empty for a query that is not scored
+  std::vector<bool> is_stranger;
+};
+
+/// A model that gives vectors to queries and to items, and is judged by its lists of items.
 class Retrieval : public Objective {
  public:
-  /// The best items of each query, `[queries, k]`. A place without an item scores minus infinity.
-  struct Ranking {
-    at::Tensor scores;
-    at::Tensor items;
-  };
+  enum class Use { kScoring, kServing };
 
-  Retrieval(const Node& config, const Schema& schema, Model& model);
+  Retrieval(const Node& loss, Ranks ranks);
 
-  at::Tensor loss(const Output& output, const Examples& examples) const override;
-  bool scores_rows_alone() const override { return false; }
-  /// Counts the items, and gives each the vector of its first training row.
-  void refresh(Model& model, const Splits& splits) override;
-  std::vector<std::string> metric_names() const override;
-  Evaluation evaluate(Model& model, const ExampleStream& stream) const override;
-  Cells predictions(const Output& output) const override;
+  bool scores_rows_alone() const final { return false; }
+  std::vector<std::string> metric_names() const final;
+  Evaluation evaluate(Model& model, const ExampleStream& stream) const final;
 
-  Ranking recommend(const Output& output, const Examples& examples, int64_t k) const;
-  int64_t item_table() const { return item_table_; }
+  /// Collective.
+  virtual Catalogue catalogue(Model& model) const = 0;
+  virtual Customers customers(const Output& output, const Examples& examples, Use use) const = 0;
+  /// Of the vectors.
+  virtual int64_t width() const = 0;
+  /// The feature whose table's rows are the items. A log numbers them itself.
+  virtual std::optional<size_t> item_feature() const { return std::nullopt; }
+  /// Those whose columns a file of queries may lack.
+  virtual std::vector<std::string> optional_features() const { return {}; }
+
   int64_t k() const { return k_; }
-  /// Those that only the item's tower reads.
-  const std::vector<std::string>& item_features() const { return item_features_; }
+
+ protected:
+  double temperature() const { return temperature_; }
+  /// The rows of one of the model's parts, as float32 vectors.
+  static at::Tensor tower(const Output& output, size_t part) {
+    return output.values[part].dense.flatten(1).to(at::kFloat);
+  }
 
  private:
-  /// `score(first, last)` gives those queries' scores for all items.
-  Ranking rank(const Examples& examples, int64_t k,
-               c10::function_ref<at::Tensor(int64_t, int64_t)> score) const;
-
-  size_t item_feature_;
-  int64_t item_table_;
-  bool has_unseen_row_;
-  std::optional<size_t> excluded_feature_;
-  std::vector<std::string> item_features_;
   double temperature_;
   int64_t k_;
-  at::Tensor item_vectors_;
-  at::Tensor item_counts_;
-  at::Tensor item_positives_;  // the same tensor if every row counts
 };
 
 }  // namespace sparseloom::training

@@ -25,30 +25,50 @@ std::string results_table(const Results& results) {
   if (results.empty()) {
     return "<p>The config has no validation or test rows.</p>\n";
   }
+  std::vector<std::string> names;
   std::string html = "<table><tr><th>";
   for (const auto& [name, value] : results[0].second.metrics) {
-    html += "<th>" + escape_html(name);
+    if (!name.starts_with(kBaselinePrefix)) {
+      html += "<th>" + escape_html(names.emplace_back(name));
+    }
   }
-  for (const auto& [split, evaluation] : results) {
-    html += "\n<tr><th>" + split;
-    for (const auto& [name, value] : evaluation.metrics) {
+  const auto add_row = [&](const std::string& title, const Evaluation& evaluation,
+                           const std::string& prefix) {
+    html += "\n<tr><th>" + title;
+    for (const std::string& name : names) {
+      const std::optional<double> value = evaluation.metric(prefix + name);
       html += "<td>" + (value ? format_fixed(*value, 4) : "none");
+    }
+  };
+  for (const auto& [split, evaluation] : results) {
+    add_row(split, evaluation, "");
+    if (names.size() < evaluation.metrics.size()) {
+      add_row(split + ", by popularity", evaluation, kBaselinePrefix);
     }
   }
   return html + "</table>\n";
+}
+
+Curve curve_of(const std::vector<Node>& history, const char* split, const std::string& metric) {
+  Curve curve;
+  for (const Node& record : history) {
+    if (const Node value = record[split][metric]) {
+      curve.push_back({record["epoch"].number(), value.number()});
+    }
+  }
+  return curve;
 }
 
 std::string learning_curves(const std::vector<Node>& history) {
   std::string html;
   for (const char* split : {"train", "valid"}) {
     for (const Node& metric : history.empty() ? history : history.back()[split].members()) {
-      Curve curve;
-      for (const Node& record : history) {
-        if (const Node value = record[split][metric.key()]) {
-          curve.push_back({record["epoch"].number(), value.number()});
-        }
+      const std::string& name = metric.key();
+      Chart chart{name, "epoch", name, {{split, curve_of(history, split, name)}}};
+      if (Curve baseline = curve_of(history, split, kBaselinePrefix + name); !baseline.empty()) {
+        chart.curves.emplace_back("popularity", std::move(baseline));
       }
-      html += draw({metric.key(), "epoch", metric.key(), {{split, curve}}});
+      html += name.starts_with(kBaselinePrefix) ? "" : draw(chart);
     }
   }
   return html;

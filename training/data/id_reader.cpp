@@ -1,0 +1,82 @@
+#include "training/data/id_reader.h"
+
+#include <algorithm>
+
+#include "training/data/values/ids.h"
+#include "training/io/tables/partitions.h"
+#include "training/io/tables/paths.h"
+
+namespace sparseloom::training {
+namespace {
+
+std::vector<ColumnRequest> id_requests(const DataSpec& spec, const std::string& path,
+                                       const std::string& flag, const std::vector<Texts>& columns,
+                                       const Texts& copy_columns, const std::string& encoding) {
+  std::vector<ColumnRequest> requests;
+  requests.reserve(columns.size() + copy_columns.size());
+  for (const Texts& names : columns) {
+    requests.push_back({column_among(names, spec, path, encoding).value_or(names[0]), flag,
+                        /*optional=*/false, spec.spelling.is_format_1});
+  }
+  for (const std::string& name : copy_columns) {
+    requests.push_back({name, "a column to copy", /*optional=*/false, /*as_text=*/true});
+  }
+  return requests;
+}
+
+}  // namespace
+
+std::optional<std::string> column_among(const Texts& names, const DataSpec& spec,
+                                        const std::string& path, const std::string& encoding) {
+  const auto files = input_files(path);
+  const auto filled = std::ranges::find_if(files, [](auto& file) { return !is_empty(file); });
+  const std::filesystem::path& file = filled == files.end() ? files.front() : *filled;
+  std::vector<ColumnRequest> requests;
+  for (const std::string& name : names) {
+    requests.push_back({name, "", /*optional=*/true});
+  }
+  const auto found = find_columns(
+      open_part(file, spec.other_file_options(encoding), requests)->names(), requests, file);
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (found[i].position != FileReader::kAbsent) {
+      return names[i];
+    }
+  }
+  return std::nullopt;
+}
+
+IdReader::IdReader(const DataSpec& spec, const std::string& path, const std::string& flag,
+                   const std::vector<Texts>& columns, const Texts& copy_columns,
+                   const std::string& encoding)
+    : spec_(spec),
+      id_columns_(columns.size()),
+      reader_({path}, spec.other_file_options(encoding),
+              id_requests(spec, path, flag, columns, copy_columns, encoding)) {}
+
+std::optional<IdRows> IdReader::next(size_t limit) {
+  if (!block_ || used_ == block_->size()) {
+    block_ = reader_.next();
+    used_ = 0;
+  }
+  if (!block_) {
+    return std::nullopt;
+  }
+  const size_t count = std::min(limit, block_->size() - used_);
+  Ids ids(spec_.spelling, block_->separator);
+  IdRows rows;
+  for (size_t position = 0; position < block_->columns.size(); ++position) {
+    const CellColumn& column = block_->columns[position];
+    const bool is_id = position < id_columns_;
+    if (is_id && column.is_list) {
+      block_->fail(position, used_, "is a list, where one id belongs");
+    }
+    Texts& texts = (is_id ? rows.ids : rows.copied).emplace_back();
+    for (const Cell& cell : std::span(column.cells).subspan(used_, count)) {
+      texts.push_back(is_id ? std::string(ids.of(cell)) : cell.spelled());
+    }
+  }
+  used_ += count;
+  return rows;
+}
+
+}  // namespace sparseloom::training
