@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from log_support import ring_log
 from support import ROOT
 from trainer_support import EXECUTABLE, clicks, write_csv
 
@@ -44,6 +45,8 @@ def run(tmp_path, monkeypatch):
         for i, row in enumerate(rows)
     ]
     write_csv("ratings.csv", more)
+    ring_log(40).to_csv("log.csv", index=False)
+    write_csv("users.csv", [{"user": "u0"}])
 
     programs = tmp_path / ".venv" / "bin"
     programs.mkdir(parents=True)

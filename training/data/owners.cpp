@@ -45,7 +45,7 @@ void find_owner(const Node& config, DataSpec& spec) {
   const std::string name = config["loss"].is_object() ? config["loss"]["item"].text_or("") : "";
   const auto item = std::ranges::find(spec.features, name, [](auto& f) { return f.info.name; });
   if (item == spec.features.end() || item->type != FeatureType::kId) {
-    if (user) {
+    if (user.is_text()) {
       user.fail("needs the loss in_batch_softmax, with an id feature as its item");
     }
   } else if (user.is_text()) {

@@ -9,14 +9,20 @@ namespace {
 /// The entries of all the lists that are made at once.
 constexpr int64_t kListedAtOnce = 1 << 20;
 
+/// The item that was asked about is not the one that is listed.
+Request with_given_item(Request request) {
+  std::ranges::replace(request.copy_columns, std::string("item"), std::string("given_item"));
+  return request;
+}
+
 class ListWriter {
  public:
   ListWriter(const Request& request, ItemNames names)
       : names_(std::move(names)),
-        layout_(output_columns(request, {{"row", std::vector<int64_t>()},
-                                         {"rank", std::vector<int64_t>()},
-                                         {"item", std::vector<std::string>()},
-                                         {"score", std::vector<float>()}})),
+        layout_(output_columns(with_given_item(request), {{"row", std::vector<int64_t>()},
+                                                          {"rank", std::vector<int64_t>()},
+                                                          {"item", std::vector<std::string>()},
+                                                          {"score", std::vector<float>()}})),
         writer_(request.output, layout_) {}
 
   /// A list for each of the next rows.

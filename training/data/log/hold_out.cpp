@@ -106,13 +106,12 @@ void HoldOut::take_last(std::span<Click>& training, int64_t count, Split split) 
 }
 
 void HoldOut::assign(std::string_view user, std::vector<Click>& clicks) {
-  if (spec_.time_column.empty()) {
+  if (!log_.is_ordered) {
     std::ranges::sort(clicks, {}, [key = hash_bytes(user, spec_.seed)](const Click& click) {
-      return std::pair(click.split, mix_bits(key + click.item));
+      return mix_bits(key + click.item);
     });
-  } else {
-    sort_by_time(clicks);
   }
+  sort_by_time(clicks);
   drop_repeats(clicks);
 
   const auto is_training = [](const Click& click) { return click.split == Split::kTrain; };

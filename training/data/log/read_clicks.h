@@ -21,7 +21,8 @@ struct ClickReader {
             const std::string& encoding = "");
 };
 
-/// Puts a user's clicks in order of time, where they have one. Equal times keep their order.
+/// Puts a user's clicks in order of time, where they have one. Equal times keep their order
+/// within a split.
 void sort_by_time(std::vector<Click>& clicks);
 
 /// With `only`, a file that has the split column gives the rows of that split.

@@ -18,7 +18,7 @@ constexpr uint64_t kQueriesPerNewUser = 16;
 
 Contrast::Contrast(const Node& loss) {
   const Node options = loss.is_object() ? loss : Node();
-  negatives = options["negatives"].integer_or(2048, 1, 1 << 20);
+  negatives = options["negatives"].integer_or(1024, 1, 1 << 20);
   includes_seen = options["include_seen"].boolean_or(false);
 }
 

@@ -87,6 +87,7 @@ TABLE = DEFINITIONS["table"]["properties"]
         ("", SCHEMA),
         ("data", TOP["data"]),
         ("data.graph", TOP["data"]["properties"]["graph"]),
+        ("data.log", TOP["data"]["properties"]["log"]),
         ("train", TOP["train"]),
         ("train.schedule", TOP["train"]["properties"]["schedule"]["anyOf"][1]),
         ("tables.users", DEFINITIONS["table"]),

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 import sparseloom as sl
+from log_support import ring_log, shelf_log
 from rank_pool import RankPool
 from sparseloom.__main__ import main
 from trainer_support import OPTIMIZERS, assert_same_run, clicks, layer, read_csv, write_csv
@@ -199,6 +200,22 @@ def test_a_graph(project, compare):
         layer("near", "matmul", "graph", "x"),
         layer("score", "linear", "near", units=1),
     ]
+    compare()
+
+
+@pytest.mark.parametrize("has_times", [True, False])
+def test_a_log(project, compare, has_times):
+    log = ring_log(41) if has_times else shelf_log(41)
+    log.to_csv("log.csv", index=False)
+    write_csv("users.csv", [{"user": f"u{user}", "town": "abc"[user % 3]} for user in range(30)])
+    flags = "--user=user", "--item=item", "--users=users.csv", *["--time=at"] * has_times
+    config = json.loads(project.run("init", "log.csv", *flags))
+    config["model"][0].pop("dropout", None)
+    config["tables"]["item"].update(placement="rows", unseen_rate=0.1)
+    config["loss"]["negatives"] = 20
+    config["optimizer"] = {"type": "sgd", "learning_rate": 0.001}
+    config["train"] = {**project.config["train"], "epochs": 2, "batch_size": 8}
+    project.config = config
     compare()
 
 

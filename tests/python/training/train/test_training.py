@@ -155,7 +155,7 @@ def test_a_resumed_schedule_goes_on_where_it_was(project):
 def test_two_towers_rank_as_their_vectors_do(project):
     project.config["loss"] = {"type": "in_batch_softmax", "item": "item", "exclude": "seen", "k": 3}
     project.config["model"] = [layer("score", "dot", "user", "item")]
-    project.config["data"]["label"] = "matched"
+    project.config["data"].update(label="matched", user=False)
     del project.config["features"]["price"]
     metrics = project.train(epochs=10)["test"]
     assert metrics["recall@3"] > metrics["popularity_recall@3"]
