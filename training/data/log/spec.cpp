@@ -48,13 +48,13 @@ void parse_hold_out(const Node& data, DataSpec& spec, LogSpec& log) {
 
 void parse_log(const Node& config, DataSpec& spec) {
   const Node data = config["data"];
+  const Node node = data["log"].allow_keys({"user", "item", "users", "items", "user_key",
+                                            "item_key", "ordered", "length", "valid_users"});
   for (const char* key : {"label", "weight", "graph", "user", "threshold", "skip_unlabeled"}) {
     if (data[key]) {
       data[key].fail("does not go with data.log, in which every row is one user's one item");
     }
   }
-  const Node node = data["log"].allow_keys({"user", "item", "users", "items", "user_key",
-                                            "item_key", "ordered", "length", "valid_users"});
   LogSpec& log = spec.log.emplace(parse_party(node, "user"), parse_party(node, "item"));
   log.is_ordered = node["ordered"].boolean_or(!spec.time_column.empty());
   log.length = node["length"].integer_or(50, 1, kMaxHistoryLength);
