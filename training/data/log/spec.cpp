@@ -58,7 +58,7 @@ void parse_log(const Node& config, DataSpec& spec) {
   LogSpec& log = spec.log.emplace(parse_party(node, "user"), parse_party(node, "item"));
   log.is_ordered = node["ordered"].boolean_or(!spec.time_column.empty());
   log.length = node["length"].integer_or(50, 1, kMaxHistoryLength);
-  log.valid_users = node["valid_users"].integer_or(50'000, 1);
+  log.valid_users = node["valid_users"].integer_or(30'000, 1);
   if (log.is_ordered && spec.time_column.empty()) {
     node["ordered"].fail("needs data.time, the column to order a user's rows by");
   }
