@@ -17,6 +17,7 @@ from sparseloom._from_modules import features_like, placement_of
 from sparseloom._library import ops
 from sparseloom._table_config import FeatureConfig, TableConfig
 from sparseloom._tables import Tables
+from sparseloom._to_torch import PlainEmbedding
 from sparseloom._torch_private import disable_dynamo
 
 Batch = TypeVar("Batch")
@@ -247,6 +248,14 @@ class Embedding(EmbeddingState):
     def export_int8(self, name: str) -> QuantizedTable:
         """The table for serving, with one scale and one offset for each row."""
         return QuantizedTable(*self._engine.export_int8(name))
+
+    def to_torch(self) -> nn.Module:
+        """A copy in torch's own operators, for ``torch.export`` and ONNX. Refuses sharded tables.
+
+        It takes the same inputs, and bags as ``(ids, offsets)`` or ``(ids, offsets, weights)``.
+        """
+        self._follow_loaders()
+        return PlainEmbedding(self._tables).train(self.training)
 
     def extra_repr(self) -> str:
         return f"features={list(self.features)}"
