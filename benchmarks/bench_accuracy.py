@@ -38,13 +38,6 @@ def shipped(name: str, metric: str, *settings: str, seeds: int = 1) -> Model:
     return Model(f"`{name}`", ROOT / "configs" / f"{name}.json", metric, settings, seeds)
 
 
-def from_init(folder: Path, name: str, label: str, seeds: int) -> Model:
-    train, test = (DATA / name / f"{split}.csv" for split in ("train", "test"))
-    config = folder / f"{name}.json"
-    config.write_text(trainer("init", train, "--label", label, "--test", test))
-    return Model(f"`init` on {name.title()}", config, "auc", seeds=seeds)
-
-
 def from_init_on_a_graph(folder: Path, name: str, label: str, metric: str, seeds: int) -> Model:
     nodes, edges = (next((DATA / name).glob(f"{part}.*")) for part in ("nodes", "edges"))
     config = folder / f"{name}.json"
@@ -63,8 +56,6 @@ def models(folder: Path) -> list[Model]:
         *(shipped(f"movielens_{name}", "auc") for name in ("attention", "deepfm", "dcn", "dlrm")),
         shipped("movielens_two_tower", "recall@10"),
         *(shipped(f"cora_{name}", "accuracy", seeds=10) for name in ("gcn", "gat")),
-        from_init(folder, "adult", "income", seeds=1),
-        from_init(folder, "criteo", "label", seeds=5),
         from_init_on_a_graph(folder, "cora", "label", "accuracy", seeds=10),
         from_init_on_a_graph(folder, "citeseer", "label", "accuracy", seeds=10),
         from_init_on_a_graph(folder, "tolokers", "banned", "auc", seeds=1),

@@ -30,7 +30,8 @@ install(FILES cmake/Torch.cmake "${PROJECT_BINARY_DIR}/sparseloomConfig.cmake"
         DESTINATION lib/cmake/sparseloom)
 
 if(SPARSELOOM_TRAINER)
-  install(TARGETS sparseloom_training sparseloom_executable
-    LIBRARY DESTINATION lib RUNTIME DESTINATION bin)
+  set_target_properties(sparseloom_training PROPERTIES EXPORT_NAME run)
+  install(TARGETS sparseloom_training EXPORT sparseloomTargets LIBRARY DESTINATION lib)
+  install(TARGETS sparseloom_executable RUNTIME DESTINATION bin)
   install(DIRECTORY configs DESTINATION share/sparseloom)
 endif()

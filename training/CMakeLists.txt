@@ -12,6 +12,7 @@ find_package(Threads REQUIRED)
 
 # What reads users' files needs no autograd, and is fuzzed on its own.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS config/*.cpp io/*.cpp data/*.cpp init/*.cpp)
+list(FILTER sources EXCLUDE REGEX /init/contest/)
 add_library(sparseloom_data STATIC ${sources})
 target_include_directories(sparseloom_data PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(sparseloom_data
@@ -20,7 +21,7 @@ target_link_libraries(sparseloom_data
 
 # The files of a folder are compiled together, so that torch's headers are paid for once.
 add_library(sparseloom_training SHARED)
-foreach(folder IN ITEMS model model/layers model/objectives serve train train/report cli)
+foreach(folder IN ITEMS model model/layers model/objectives serve train train/report init/contest cli)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
   target_sources(sparseloom_training PRIVATE ${sources})
@@ -32,11 +33,12 @@ use_torch_pch(sparseloom_training)
 target_compile_definitions(sparseloom_training PRIVATE
   SPARSELOOM_VERSION="${PROJECT_VERSION}" $<$<BOOL:${SPARSELOOM_CUDA}>:SPARSELOOM_CUDA>)
 target_link_libraries(sparseloom_training PRIVATE sparseloom_data sparseloom::sparseloom arrow::arrow)
+target_link_libraries(sparseloom_training INTERFACE sparseloom_headers)
 target_link_options(sparseloom_training PRIVATE LINKER:--no-undefined)
 
 add_executable(sparseloom_executable cli/main.cpp)
 target_include_directories(sparseloom_executable PRIVATE "${PROJECT_SOURCE_DIR}")
-target_link_libraries(sparseloom_executable PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(sparseloom_executable PRIVATE sparseloom_headers ${CMAKE_DL_LIBS})
 add_dependencies(sparseloom_executable sparseloom_training)
 set_target_properties(sparseloom_executable PROPERTIES
   OUTPUT_NAME sparseloom RUNTIME_OUTPUT_DIRECTORY "${SPARSELOOM_PACKAGE_DIR}/bin")

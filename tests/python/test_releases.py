@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -79,4 +80,19 @@ def test_a_run_resumes(run):
     result = released.trainer(*arguments)
     assert "resuming after step" in result.stderr
     expected = json.loads((run / "metrics_after_5_epochs.json").read_text())
-    assert json.loads(result.stdout)["test"] == pytest.approx(expected["test"], abs=1e-3)
+    found = {name: json.loads(result.stdout)["test"][name] for name in expected["test"]}
+    assert found == pytest.approx(expected["test"], abs=1e-3)
+
+
+def test_a_new_run_starts_from_a_stored_one(run):
+    flags = "--from=run", "--out=next", "--set=train.epochs=1"
+    released.trainer("train", "config.json", *flags, "--set=train.schedule=null", *frozen_rates())
+    torch.testing.assert_close(*(sl.load(name).predict("test.csv") for name in ["next", "run"]))
+    released.trainer("train", "config.json", "--from=next", "--out=last")
+    assert sl.load("last").predict("test.csv").isfinite().all()
+
+
+def frozen_rates():
+    config = json.loads(Path("config.json").read_text())
+    own = [f"tables.{name}.optimizer" for name, t in config["tables"].items() if "optimizer" in t]
+    return [f"--set={key}.learning_rate=0" for key in ["optimizer", *own]]

@@ -3,6 +3,7 @@
 from sparseloom import _pytree, _shape_inference, nn, optim  # noqa: F401
 from sparseloom._activations import take_gradients, tpu_embedding_activations
 from sparseloom._bags import Bags
+from sparseloom._commands import init, train
 from sparseloom._csr import CSR, add, matmul, mul
 from sparseloom._embedding import Embedding, QuantizedTable, Traffic, clip_grad_norm_
 from sparseloom._functional import (
@@ -45,7 +46,9 @@ __all__ = [
     "clip_grad_norm_",
     "edge_scores",
     "empty_cache",
+    "init",
     "load",
+    "train",
     "log_softmax",
     "matmul",
     "maximum",

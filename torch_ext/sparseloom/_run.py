@@ -2,21 +2,24 @@
 
 import ctypes
 import json
-import math
 import os
-import tempfile
-import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from sparseloom._frames import Path, as_batch, is_path
 from sparseloom._training import checked, library
 
-Path = str | os.PathLike[str]
+
+class _Rows(ctypes.Structure):
+    """Room for the two structs of Arrow's C data interface."""
+
+    _fields_ = (("schema", ctypes.c_int64 * 9), ("array", ctypes.c_int64 * 10))
+
+    def addresses(self) -> tuple[int, int]:
+        return ctypes.addressof(self.array), ctypes.addressof(self.schema)
 
 
 class Run:
@@ -24,12 +27,13 @@ class Run:
 
     ``data`` is a file, folder or glob, a pandas DataFrame, a pyarrow Table, a dict of columns or a
     list of dicts. A mistake in it raises ValueError. Results are on the CPU. ``encoding`` is
-    that of a text file, if it is not that of the training files.
+    that of a text file, if it is not that of the training files. Any number of threads may call a
+    run at once.
     """
 
     def __init__(self, folder: Path, device: str | torch.device = "auto") -> None:
+        self.folder = os.path.abspath(folder)
         self._handle = ctypes.c_void_p()
-        self._lock = threading.Lock()
         # Building the model draws initial values, which must not move the caller's generator.
         with torch.random.fork_rng(devices=[]):
             checked(
@@ -45,14 +49,14 @@ class Run:
         """A number or a probability for each row, or a list of class labels."""
         files = {"data": data, "edges": edges, "history": history}
         column = self._table("predict", files, encoding=encoding)["prediction"]
-        return column.to_pylist() if column.type == "string" else _tensor(column.combine_chunks())
+        return column.to_pylist() if column.type == "string" else _tensor(column)
 
     def evaluate(
         self, data: Any, edges: Path = "", *, split: str = "", encoding: str = ""
     ) -> dict[str, float | None]:
         """The metrics on labelled rows; if those have splits, on the test rows or on ``split``."""
-        with _on_disk({"data": data, "edges": edges}) as files:
-            return json.loads(self._serve("eval", **files, split=split, encoding=encoding))
+        files = {"data": data, "edges": edges}
+        return json.loads(self._serve("eval", files, split=split, encoding=encoding)[0])
 
     def recommend(
         self,
@@ -69,7 +73,7 @@ class Run:
         ``history`` has fresh rows of the log, and ``candidates`` a column of the only items to list.
         """
         files = {"data": data, "history": history, "candidates": candidates}
-        flags = {"include-seen": ""} if include_seen else {}
+        flags = {"include-seen": "true"} if include_seen else {}
         return self._table("recommend", files, k=_count(k), encoding=encoding, **flags).to_pydict()
 
     def similar(
@@ -91,20 +95,26 @@ class Run:
         table = self._table("export", {}, table=name)
         return table["id"].to_pylist(), _vectors(table)
 
-    def _serve(self, command: str, **flags: Path) -> str:
-        words = [command, *(f"{name}={os.fsdecode(value)}" for name, value in flags.items())]
-        argv = (ctypes.c_char_p * len(words))(*map(os.fsencode, words))
-        with self._lock:
-            return checked(library().sparseloom_serve(self._handle, len(words), argv))
+    def _serve(self, command: str, data: dict[str, Any], **flags: str) -> tuple[str, _Rows]:
+        """What the command would print, and its output."""
+        batches = {name: as_batch(rows) for name, rows in data.items() if not is_path(rows)}
+        flags |= {name: os.fsdecode(rows) for name, rows in data.items() if name not in batches}
+        if "edges" in batches:
+            raise ValueError("edges must be a file")
+        words = [*batches, *(f"{name}={value}" for name, value in flags.items() if value)]
+        text = os.fsencode("\0".join(words))
+        rows = (_Rows * (1 + len(batches)))()
+        for i, batch in enumerate(batches.values(), 1):
+            batch._export_to_c(*rows[i].addresses())
+        status = library().sparseloom_serve(self._handle, command.encode(), text, len(text), rows)
+        return checked(status), rows[0]
 
     def _table(self, command: str, data: dict[str, Any], **flags: str) -> Any:
-        """The output of a command, as an Arrow table."""
-        import pyarrow.parquet as pq
+        """The output of a command, as an Arrow record batch."""
+        import pyarrow as pa
 
-        with _on_disk(data) as files:
-            self._serve(command, **files, **flags)
-            with pq.ParquetFile(files["output"]) as parquet:
-                return parquet.read()
+        _, output = self._serve(command, data, **flags)
+        return pa.RecordBatch._import_from_c(*output.addresses())
 
 
 def load(folder: Path, device: str | torch.device = "auto") -> Run:
@@ -121,60 +131,8 @@ def _count(k: int) -> str:
     return str(k)
 
 
-@contextmanager
-def _on_disk(data: dict[str, Any]) -> Iterator[dict[str, Path]]:
-    """For one call, the name of a file that holds each of ``data``, and of one for the output."""
-    import pyarrow.parquet as pq
-
-    with tempfile.TemporaryDirectory(prefix="sparseloom-") as folder:
-        files: dict[str, Path] = {"output": os.path.join(folder, "output.parquet"), **data}
-        for name, rows in data.items():
-            if not isinstance(rows, str | os.PathLike):
-                files[name] = os.path.join(folder, f"{name}.parquet")
-                pq.write_table(_as_table(rows), files[name])
-        yield files
-
-
-def _as_table(data: Any) -> Any:
-    import pyarrow as pa
-
-    if isinstance(data, list):
-        names = dict.fromkeys(name for row in data for name in row)
-        data = {name: [row.get(name) for row in data] for name in names}
-    elif hasattr(data, "reset_index"):  # A DataFrame, whose named index counts as columns.
-        levels = [name for name in data.index.names if name is not None and name not in data]
-        if data.columns.has_duplicates:
-            name = data.columns[data.columns.duplicated()][0]
-            raise ValueError(f"data has several columns called {name!r}; rename one")
-        data = dict(data.reset_index(levels).items())
-    if isinstance(data, dict):
-        data = {str(name): _as_column(values) for name, values in data.items()}
-    return pa.table(data)
-
-
-def _as_column(values: Any) -> Any:
-    import pyarrow as pa
-
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values
-    if isinstance(values, torch.Tensor) or getattr(values, "ndim", 1) > 1:
-        values = values.tolist()
-    try:
-        return pa.array(values, from_pandas=True)
-    except (OverflowError, pa.ArrowException):  # Long ids, or mixed types, which text can hold.
-        return [_as_text(value) for value in values]
-
-
-def _as_text(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # An array, a tensor, or one of their scalars.
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return [_as_text(each) for each in value]
-    return None if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
-
-
 def _vectors(table: Any) -> torch.Tensor:
-    vectors = _tensor(table["vector"].combine_chunks().flatten())
+    vectors = _tensor(table["vector"].flatten())
     return vectors.view(table.num_rows, -1 if table.num_rows else 0)
 
 

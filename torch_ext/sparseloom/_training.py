@@ -2,10 +2,12 @@
 
 import ctypes
 import functools
-from ctypes import POINTER, c_char_p, c_int, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
 
 from sparseloom._library import LIBRARY_DIR
 
+SAY = CFUNCTYPE(None, c_char_p)
+WANTS_STOP = CFUNCTYPE(c_bool)
 _SIGNATURES = {
     "own_process": (None, []),
     "main": (c_int, [c_int, POINTER(c_char_p)]),
@@ -13,7 +15,8 @@ _SIGNATURES = {
     "message": (c_char_p, []),
     "open": (c_int, [c_char_p, c_char_p, POINTER(c_void_p)]),
     "close": (None, [c_void_p]),
-    "serve": (c_int, [c_void_p, c_int, POINTER(c_char_p)]),
+    "serve": (c_int, [c_void_p, c_char_p, c_char_p, c_size_t, c_void_p]),
+    "call": (c_int, [c_int, POINTER(c_char_p), SAY, WANTS_STOP]),
 }
 _USER_ERROR = 2
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <charconv>
 #include <iomanip>
-#include <iostream>
+#include <mutex>
 
 #include "training/config/error.h"
 
@@ -65,6 +65,8 @@ std::optional<Arguments> parse(const Command& command, std::span<char*> argv) {
   Arguments arguments{.command = command.name};
   std::vector<std::string> operands;
   const auto argc = static_cast<int>(argv.size());
+  static std::mutex getopt_mutex;
+  const std::scoped_lock lock(getopt_mutex);
   optind = 0;  // Starts afresh in a process that has parsed before.
   for (int code = 0;
        (code = getopt_long(argc, argv.data(), "-:h", options.data(), nullptr)) != -1;) {
@@ -147,17 +149,18 @@ int64_t Arguments::positive_integer(const std::string& flag, int64_t fallback) c
   return number;
 }
 
-void dispatch(std::span<const Command> commands, std::span<char*> argv, const Ranks& ranks) {
+void dispatch(std::span<const Command> commands, std::span<char*> argv, const Ranks& ranks,
+              std::ostream& out) {
   if (argv.size() < 2) {
     throw UserError("a command is missing\n", help(commands));
   }
   const std::string name = argv[1];
   if (name == "--help" || name == "-h" || name == "help") {
-    std::cout << help(commands) << "\n";
+    out << help(commands) << "\n";
     return;
   }
   if (name == "--version") {
-    std::cout << "sparseloom " SPARSELOOM_VERSION "\n";
+    out << "sparseloom " SPARSELOOM_VERSION "\n";
     return;
   }
   std::vector<std::string> names;
@@ -165,9 +168,9 @@ void dispatch(std::span<const Command> commands, std::span<char*> argv, const Ra
     if (name == command.name) {
       if (std::optional<Arguments> arguments = parse(command, argv.subspan(1))) {
         arguments->ranks = ranks;
-        command.run(*arguments);
+        command.run(*arguments, out);
       } else {
-        std::cout << help(command);
+        out << help(command);
       }
       return;
     }

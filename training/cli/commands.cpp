@@ -5,30 +5,30 @@
 #include <arrow/util/config.h>
 #include <torch/version.h>
 
-#include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "training/config/console.h"
 #include "training/config/load.h"
 #include "training/data/preview.h"
-#include "training/init/init.h"
+#include "training/init/contest/contest.h"
 #include "training/serve/predictor.h"
 #include "training/train/check.h"
+#include "training/train/refit.h"
 #include "training/train/settings.h"
-#include "training/train/train.h"
 
 namespace sparseloom::training {
 namespace {
 
 Request request_of(const Arguments& arguments) {
-  return {.data = arguments.value("data"),
+  return {.data = arguments.input("data"),
           .edges = arguments.value("edges"),
-          .output = arguments.value("output"),
+          .output = {arguments.value("output"), arguments.output},
           .copy_columns = arguments.list("copy"),
           .encoding = arguments.value("encoding"),
           .split = arguments.value("split"),
           .k = arguments.positive_integer("k", 0),
-          .history = arguments.value("history"),
-          .candidates = arguments.value("candidates"),
+          .history = arguments.input("history"),
+          .candidates = arguments.input("candidates"),
           .includes_seen = arguments.has("include-seen"),
           .side = arguments.value("of")};
 }
@@ -38,43 +38,56 @@ std::vector<std::string> overrides_of(const Arguments& arguments) {
   if (arguments.has("encoding")) {
     overrides.push_back("data.encoding=" + Node(arguments.value("encoding")).dump());
   }
+  if (arguments.has("from")) {
+    overrides.push_back("train.from=" + Node(arguments.value("from")).dump());
+  }
+  if (arguments.has("refit")) {
+    overrides.emplace_back("train.refit=true");
+  }
   return overrides;
 }
 
-void run_init(const Arguments& arguments) {
-  const InitialConfig initial = initial_config({.file = arguments.operand,
-                                                .label = arguments.value("label"),
-                                                .edges = arguments.value("edges"),
-                                                .node = arguments.value("node"),
-                                                .user = arguments.value("user"),
-                                                .item = arguments.value("item"),
-                                                .time = arguments.value("time"),
-                                                .users = arguments.value("users"),
-                                                .items = arguments.value("items"),
-                                                .ignore = arguments.values("ignore"),
-                                                .keep = arguments.values("keep"),
-                                                .test = arguments.value("test"),
-                                                .columns = arguments.values("columns"),
-                                                .overrides = overrides_of(arguments)});
+void run_init(const Arguments& arguments, std::ostream& out) {
+  InitialConfig initial = initial_config({.file = arguments.operand,
+                                          .label = arguments.value("label"),
+                                          .edges = arguments.value("edges"),
+                                          .node = arguments.value("node"),
+                                          .user = arguments.value("user"),
+                                          .item = arguments.value("item"),
+                                          .time = arguments.value("time"),
+                                          .users = arguments.value("users"),
+                                          .items = arguments.value("items"),
+                                          .ignore = arguments.values("ignore"),
+                                          .keep = arguments.values("keep"),
+                                          .test = arguments.value("test"),
+                                          .columns = arguments.values("columns"),
+                                          .overrides = overrides_of(arguments)});
   check_keys(initial.config);
   if (initial.has_unread_rows) {
     // Reading the rows as `train` will finds what only a --set or another file can mend.
     const Dataset rows(initial.config, task_of(initial.config));
   }
-  std::cout << initial.text();
+  const bool has_own_model =
+      std::ranges::any_of(arguments.values("set"), [](const std::string& setting) {
+        return !setting.starts_with("data.") && !setting.starts_with("train.");
+      });
+  if (!arguments.has("quick") && !has_own_model) {
+    initial.config = hold_contest(initial);
+  }
+  out << initial.text();
 }
 
-void run_check(const Arguments& arguments) {
-  std::cout << check_config(load_config(arguments.operand, overrides_of(arguments)));
+void run_check(const Arguments& arguments, std::ostream& out) {
+  out << check_config(load_config(arguments.operand, overrides_of(arguments)));
 }
 
-void run_preview(const Arguments& arguments) {
+void run_preview(const Arguments& arguments, std::ostream& out) {
   const int64_t rows = arguments.positive_integer("rows", 5);
   const Node config = load_config(arguments.operand, overrides_of(arguments));
-  preview_rows(Dataset(config, task_of(config)), rows, std::cout);
+  preview_rows(Dataset(config, task_of(config)), rows, out);
 }
 
-void run_train(const Arguments& arguments) {
+void run_train(const Arguments& arguments, std::ostream& out) {
   if (arguments.has("resume") && arguments.has("overwrite")) {
     throw UserError("--resume and --overwrite exclude each other");
   }
@@ -83,13 +96,38 @@ void run_train(const Arguments& arguments) {
                       : arguments.has("overwrite") ? Start::kOverwrite
                                                    : Start::kNew;
   const Node config = load_config(file, overrides_of(arguments));
-  const std::string metrics =
-      train(config, {arguments.value("out", "runs" / file.stem())}, start, arguments.ranks);
-  std::cout << metrics << std::flush;
+  const std::string metrics = train_and_refit(
+      config, {arguments.value("out", "runs" / file.stem())}, start, arguments.ranks);
+  out << metrics << std::flush;
   if (const std::string verdict = verdict_on(metrics, config); !verdict.empty()) {
-    std::cerr << verdict + "\n";
+    say(verdict + "\n");
   }
 }
+
+void run_serving(const Arguments& arguments, std::ostream& out) {
+  const auto run =
+      Predictor::open({arguments.operand},
+                      arguments.value("device", arguments.command == "export" ? "cpu" : "auto"));
+  out << serve(*run, arguments);
+}
+
+void run_info(const Arguments& /*arguments*/, std::ostream& out) {
+  out << "sparseloom: " SPARSELOOM_VERSION "\ntorch: " TORCH_VERSION
+         "\narrow: " ARROW_VERSION_STRING "\ninstruction set: "
+      << at::get_cpu_capability() << "\nthreads: " << at::get_num_threads()
+#ifdef SPARSELOOM_CUDA
+      << "\nCUDA kernels: built"
+#else
+      << "\nCUDA kernels: not built"
+#endif
+      << "\ndevices: cpu";
+  for (int64_t index = 0; index < gpu_count(); ++index) {
+    out << ", cuda:" << index;
+  }
+  out << "\n";
+}
+
+}  // namespace
 
 std::string serve(Predictor& run, const Arguments& arguments) {
   const Request request = request_of(arguments);
@@ -107,40 +145,6 @@ std::string serve(Predictor& run, const Arguments& arguments) {
       {"embed", &Predictor::embed}};
   (run.*kWriters.at(arguments.command))(request);
   return "";
-}
-
-void run_serving(const Arguments& arguments) {
-  Predictor run =
-      Predictor::open({arguments.operand},
-                      arguments.value("device", arguments.command == "export" ? "cpu" : "auto"));
-  std::cout << serve(run, arguments);
-}
-
-void run_info(const Arguments& /*arguments*/) {
-  std::cout << "sparseloom: " SPARSELOOM_VERSION "\ntorch: " TORCH_VERSION
-               "\narrow: " ARROW_VERSION_STRING "\ninstruction set: "
-            << at::get_cpu_capability() << "\nthreads: " << at::get_num_threads()
-#ifdef SPARSELOOM_CUDA
-            << "\nCUDA kernels: built"
-#else
-            << "\nCUDA kernels: not built"
-#endif
-            << "\ndevices: cpu";
-  for (int64_t index = 0; index < gpu_count(); ++index) {
-    std::cout << ", cuda:" << index;
-  }
-  std::cout << "\n";
-}
-
-}  // namespace
-
-std::string serve(Predictor& run, std::span<char*> argv) {
-  Arguments arguments{.command = argv[0]};
-  for (const std::string_view flag : argv.subspan(1)) {
-    const size_t equals = flag.find('=');
-    arguments.flags.emplace(flag.substr(0, equals), flag.substr(equals + 1));
-  }
-  return serve(run, arguments);
 }
 
 const std::vector<Command>& all_commands() {
@@ -174,6 +178,7 @@ const std::vector<Command>& all_commands() {
         {"ignore", "COLUMNS", "columns to leave out, with commas", Use::repeated},
         {"keep", "COLUMNS", "suspect columns to use anyway, with commas; * for all", Use::repeated},
         {"test", "FILE", "rows for the final figures"},
+        {"quick", nullptr, "skips the contest among a few models"},
         {"columns", "NAMES", "the columns of a file without a header, with commas", Use::repeated},
         kSet,
         kEncoding},
@@ -194,6 +199,8 @@ const std::vector<Command>& all_commands() {
        {kSet,
         kEncoding,
         {"out", "RUN", "the run folder; runs/ and the config's name by default"},
+        {"from", "RUN", "starts from the weights, optimizers and ids of an earlier run"},
+        {"refit", nullptr, "trains again with the validation rows, for as long as they chose"},
         {"resume", nullptr, "goes on from the folder's checkpoint, if it has one"},
         {"overwrite", nullptr, "replaces the run in the folder"}},
        run_train},

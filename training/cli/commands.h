@@ -7,8 +7,7 @@ namespace sparseloom::training {
 
 const std::vector<Command>& all_commands();
 
-/// Runs a command on a run that is open, and returns what it would print. `argv` is the command's
-/// name, and then its flags as "NAME=VALUE".
-std::string serve(Predictor& run, std::span<char*> argv);
+/// Runs a command on a run that is open, and returns what it would print.
+std::string serve(Predictor& run, const Arguments& arguments);
 
 }  // namespace sparseloom::training

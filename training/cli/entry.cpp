@@ -7,24 +7,25 @@
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include "training/cli/commands.h"
-#include "training/serve/predictor.h"
+#include "training/io/tables/c_data.h"
 #include "training/train/interrupts.h"
 #include "training/train/watchdog.h"
 
 struct sparseloom_run {
-  sparseloom::training::Predictor predictor;
+  std::unique_ptr<sparseloom::training::Predictor> predictor;
 };
 
 namespace {
 
+using sparseloom::training::Console;
 using sparseloom::training::Ranks;
 using sparseloom::training::Watchdog;
 
 thread_local std::string latest_message;
 
-int status_of(c10::function_ref<void()> action) {
+int status_of(c10::function_ref<void()> action, Console&& console = Console()) {
   latest_message.clear();
-  sparseloom::training::forget_notes();
+  const Console::Scope scope(console);
   try {
     action();
     return 0;
@@ -42,7 +43,7 @@ int status_of(c10::function_ref<void()> action) {
 }
 
 void run_command(std::span<char*> argv, const Ranks& ranks) {
-  dispatch(sparseloom::training::all_commands(), argv, ranks);
+  dispatch(sparseloom::training::all_commands(), argv, ranks, std::cout);
   if (!std::cout.flush()) {
     throw std::runtime_error("cannot write to standard output");
   }
@@ -130,8 +131,37 @@ int sparseloom_open(const char* folder, const char* device, sparseloom_run** run
 
 void sparseloom_close(sparseloom_run* run) { delete run; }
 
-int sparseloom_serve(sparseloom_run* run, int argc, char** argv) {
-  return status_of([&] {
-    latest_message = sparseloom::training::serve(run->predictor, {argv, static_cast<size_t>(argc)});
-  });
+int sparseloom_serve(sparseloom_run* run, const char* command, const char* flags, size_t size,
+                     sparseloom_rows* rows) {
+  sparseloom::training::Arguments arguments{.command = command};
+  std::vector<sparseloom::training::OutputColumn> output;
+  arguments.output = &output;
+  std::vector<std::string> in_memory;
+  for (const char* flag = flags; flag < flags + size; flag += std::strlen(flag) + 1) {
+    const char* equals = std::strchr(flag, '=');
+    equals == nullptr ? void(in_memory.emplace_back(flag))
+                      : void(arguments.flags.emplace(std::string(flag, equals), equals + 1));
+  }
+  const auto answer = [&] {
+    for (sparseloom_rows* given = rows; const std::string& name : in_memory) {
+      ++given;
+      arguments.tables[name] =
+          sparseloom::training::import_rows(name, {&given->schema, &given->array});
+    }
+    latest_message = serve(*run->predictor, arguments);
+    if (!output.empty()) {
+      export_rows(std::move(output), {&rows->schema, &rows->array});
+    }
+  };
+  return arguments.has("data") ? status_of(answer) : status_of(answer, Console(nullptr));
+}
+
+int sparseloom_call(int argc, char** argv, void (*say)(const char*), bool (*wants_stop)()) {
+  const auto answer = [&] {
+    std::ostringstream out;
+    dispatch(sparseloom::training::all_commands(), {argv, static_cast<size_t>(argc)}, Ranks(), out);
+    latest_message = out.str();
+  };
+  return status_of(answer,
+                   Console([say](const std::string& text) { say(text.c_str()); }, wants_stop));
 }

@@ -2,6 +2,10 @@
 // status: 0 for success, 2 for a mistake in the config, flags or data, and 1 for anything else.
 #pragma once
 
+#include <sparseloom/detail/arrow_abi.h>
+
+#include <cstddef>
+
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -22,8 +26,21 @@ struct sparseloom_run;
 
 int sparseloom_open(const char* folder, const char* device, sparseloom_run** run);
 void sparseloom_close(sparseloom_run* run);
-/// Runs a command that takes a run, such as `predict`, on this one. `argv` is its name, and then
-/// its flags as "NAME=VALUE". The message is what it would print.
-int sparseloom_serve(sparseloom_run* run, int argc, char** argv);
+
+struct sparseloom_rows {
+  ArrowSchema schema;
+  ArrowArray array;
+};
+
+/// Runs a command that takes a run, such as "predict", on this one. Any number of threads may.
+/// `flags` has "NAME=VALUE" for each, with a NUL after it. One that is only "NAME" takes over the
+/// next of `rows`, from the second on. The first gets the output, and the message is what the
+/// command would print.
+int sparseloom_serve(sparseloom_run* run, const char* command, const char* flags, size_t size,
+                     sparseloom_rows* rows);
+
+/// A whole command line, whose message is what it would print. Any thread may call `say` with its
+/// progress, and `wants_stop`.
+int sparseloom_call(int argc, char** argv, void (*say)(const char*), bool (*wants_stop)());
 }
 #pragma GCC visibility pop

@@ -2,19 +2,15 @@
 
 #include <algorithm>
 #include <cctype>
-#include <iostream>
-#include <mutex>
 #include <numeric>
-#include <set>
+
+#include "training/config/console.h"
 
 namespace sparseloom::training {
 namespace {
 
 constexpr size_t kMaxQuotedBytes = 80;
 constexpr size_t kMaxListedChoices = 40;
-
-std::mutex notes_mutex;
-std::set<std::string> printed_notes;
 
 /// Edit distance that ignores letter case and counts a swap of neighbours as one edit.
 size_t edit_distance(std::string_view a, std::string_view b) {
@@ -39,17 +35,7 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 
 }  // namespace
 
-void note(const std::string& message) {
-  const std::scoped_lock lock(notes_mutex);
-  if (printed_notes.insert(message).second) {
-    std::cerr << "note: " + message + "\n";
-  }
-}
-
-void forget_notes() {
-  const std::scoped_lock lock(notes_mutex);
-  printed_notes.clear();
-}
+void note(const std::string& message) { Console::current().say_once("note: " + message + "\n"); }
 
 std::string quote(std::string_view text) {
   size_t end = std::min(text.size(), kMaxQuotedBytes);

@@ -24,10 +24,8 @@ class UserError : public std::runtime_error {
   explicit UserError(const Parts&... parts) : std::runtime_error(concat(parts...)) {}
 };
 
-/// Prints "note: `message`" on standard error, unless it did since forget_notes(), which each
-/// command calls first.
+/// Says "note: `message`" on this thread's console, unless that has it already.
 void note(const std::string& message);
-void forget_notes();
 
 /// A user's text in quotes, shortened, with its control characters escaped.
 std::string quote(std::string_view text);

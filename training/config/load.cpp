@@ -102,8 +102,9 @@ void make_absolute(Json& value, const fs::path& base) {
 }
 
 void resolve_paths(Json& config, const fs::path& base) {
-  for (const char* place : {"/data/train", "/data/valid", "/data/test", "/data/cache",
-                            "/data/graph/edges", "/data/log/users", "/data/log/items"}) {
+  for (const char* place :
+       {"/data/train", "/data/valid", "/data/test", "/data/cache", "/data/graph/edges",
+        "/data/log/users", "/data/log/items", "/train/from"}) {
     if (const Json::json_pointer pointer(place); config.contains(pointer)) {
       make_absolute(config[pointer], base);
     }

@@ -65,6 +65,7 @@ struct Batch {
   at::Tensor labels;
   at::Tensor weights;  ///< float32 [size]; undefined without `data.weight` or without labels
   std::vector<std::vector<std::string>> copied;  ///< [column][row], for ReadOptions::copy_columns
+  std::vector<uint64_t> groups;                  ///< of `data.group`, with the labels; 0 for none
   /// In training on a log, the size is the number of targets.
   std::optional<LogBatch> log;
   Audience audience;
@@ -79,7 +80,8 @@ class BatchStream {
 };
 
 /// Gives what `produce` returns, until that is nothing.
-std::unique_ptr<BatchStream> prefetched(std::function<std::optional<Batch>()> produce);
+std::unique_ptr<BatchStream> prefetched(std::function<std::optional<Batch>()> produce,
+                                        bool is_ahead = true);
 
 /// A whole graph, whose nodes are the rows of a file, in order.
 struct Graph {

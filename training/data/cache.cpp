@@ -159,10 +159,11 @@ class ParsedRows {
   std::vector<RecordFile::Place> places_;
 };
 
-void add_training_files(Encoding& encoding, ChunkWriter& writer, const fs::path& folder) {
+void add_training_files(Encoding& encoding, const Encoding* former, ChunkWriter& writer,
+                        const fs::path& folder) {
   Sightings sightings{std::vector<Vocabulary>(encoding.spec.tables.size()),
                       ClassFinder(encoding.spec.label.task)};
-  Learner learner(encoding);
+  Learner learner(encoding, former);
   const ParsedRows parsed(encoding, sightings, learner, folder);
   if (encoding.spec.graph) {
     encoding.edges =
@@ -205,13 +206,13 @@ void add_held_out_files(const Encoding& encoding, Split split, ChunkWriter& writ
   }
 }
 
-/// Throws UserError, saying why, if the file cannot be used.
+/// Throws UserError, saying why, if the file cannot be used. `key` may be only the end of its own.
 Cache load_cache(const fs::path& path, const std::string& key) {
   Cache cache{RecordFile::open(path)};
   std::string stored_key;
   RecordFile::Place encoding;
   cache.file.read(cache.file.last(), stored_key, encoding, cache.chunks, cache.rows);
-  if (stored_key != key) {
+  if (!stored_key.ends_with(key)) {
     throw UserError("the data or its settings changed since ", path.string(), " was made");
   }
   cache.encoding = std::make_shared<Encoding>(Encoding::load(cache.file, encoding));
@@ -236,7 +237,8 @@ Rows Cache::read(const Chunk& chunk) const {
   return result;
 }
 
-Cache build_cache(DataSpec spec, const fs::path& folder, const Encoding* learned) {
+Cache build_cache(DataSpec spec, const fs::path& folder, const Encoding* learned,
+                  const Encoding* former) {
   const auto encoding =
       learned != nullptr ? std::make_shared<Encoding>(*learned) : std::make_shared<Encoding>(spec);
   Cache cache{RecordFile::create(folder), encoding};
@@ -256,10 +258,18 @@ Cache build_cache(DataSpec spec, const fs::path& folder, const Encoding* learned
       find_list_columns(encoding->spec, side);
     }
     encoding->pretrained = digest_pretrained(spec);
+    if (former != nullptr) {
+      for (size_t i = 0; i < spec.features.size(); ++i) {
+        encoding->spec.features[i].info.kind = former->spec.features.at(i).info.kind;
+      }
+      encoding->conventions = former->conventions;
+      encoding->clock = former->clock;
+      encoding->has_former = true;
+    }
   }
   if (encoding->spec.log) {
     if (learned == nullptr) {
-      learn_log(*encoding, folder);
+      learn_log(*encoding, former, folder);
     }
     cache.rows = encoding->log->rows;
     return cache;
@@ -267,7 +277,7 @@ Cache build_cache(DataSpec spec, const fs::path& folder, const Encoding* learned
   if (learned != nullptr) {
     add_learned_files(*encoding, writer);
   } else {
-    add_training_files(*encoding, writer, folder);
+    add_training_files(*encoding, former, writer, folder);
   }
   add_held_out_files(*encoding, Split::kValid, writer);
   add_held_out_files(*encoding, Split::kTest, writer);
@@ -276,15 +286,16 @@ Cache build_cache(DataSpec spec, const fs::path& folder, const Encoding* learned
 }
 
 Cache open_cache(DataSpec spec, const CacheOptions& options) {
-  const auto& [folder, fingerprint, role, learned] = options;
-  std::string key = concat("1 ", static_cast<int>(spec.label.task), spec.settings);
+  const auto& [folder, fingerprint, role, learned, former] = options;
+  std::string digests;
   for (const auto& [name, digest] : fingerprint) {
-    key += concat(" ", name, "=", digest);
+    digests += concat(" ", name, "=", digest);
   }
+  const std::string key = concat("1 ", static_cast<int>(spec.label.task), spec.settings, digests);
   const fs::path path = folder / "rows.cache";
   if (role == CacheRole::kReader) {
     try {
-      return load_cache(path, key);
+      return load_cache(path, digests);  // Only the writer knows the format of the run.
     } catch (const UserError& reason) {
       throw UserError(reason.what(), "; every rank must see the same folder ", folder.string());
     }
@@ -304,7 +315,7 @@ Cache open_cache(DataSpec spec, const CacheOptions& options) {
     }
   }
   fs::create_directories(folder);
-  Cache cache = build_cache(std::move(spec), folder, learned.get());
+  Cache cache = build_cache(std::move(spec), folder, learned.get(), former.get());
   cache.file.append(key, cache.encoding->save(cache.file), cache.chunks, cache.rows);
   cache.file.publish(path, /*durable=*/role == CacheRole::kWriter);
   return cache;

@@ -28,7 +28,7 @@ struct Cache {
 /// Reads the files, learns the encoding unless it is given, and writes the rows to a new file in
 /// `folder`.
 Cache build_cache(DataSpec spec, const std::filesystem::path& folder,
-                  const Encoding* learned = nullptr);
+                  const Encoding* learned = nullptr, const Encoding* former = nullptr);
 
 /// The cache in the folder if it is whole and was made from the same data and spec, else a new one.
 Cache open_cache(DataSpec spec, const CacheOptions& options);

@@ -26,6 +26,8 @@ struct CacheOptions {
   CacheRole role = CacheRole::kAlone;
   /// What a run that is resumed has learned already, from the same data.
   std::shared_ptr<const Encoding> learned;
+  /// What the run that this one starts from has learned, from other data.
+  std::shared_ptr<const Encoding> former;
 };
 
 }  // namespace sparseloom::training

@@ -38,10 +38,10 @@ Graph to_graph(Rows nodes, const Edges& edges, const DataSpec& spec, bool with_l
 /// The rows of any file, of which those in the wanted split are marked kTest, and no others.
 class ChosenRows {
  public:
-  ChosenRows(const Encoding& encoding, std::string path, ReadOptions options)
-      : path_(std::move(path)),
+  ChosenRows(const Encoding& encoding, const Input& input, ReadOptions options)
+      : path_(input.name()),
         options_(std::move(options)),
-        rows_(encoding, {path_},
+        rows_(encoding, input,
               {.role = options_.is_training_data ? FileRole::kTraining : FileRole::kNew,
                .labels = options_.labels,
                .copy_columns = options_.copy_columns,
@@ -148,15 +148,15 @@ std::string Encoder::id(int64_t table, int64_t row) const {
   return std::string(row == 0 ? kUnseenId : encoding_->vocabularies[table][row - 1]);
 }
 
-std::unique_ptr<BatchStream> Encoder::read(const std::string& path, ReadOptions options) const {
+std::unique_ptr<BatchStream> Encoder::read(const Input& input, ReadOptions options) const {
   if (schema().has_log) {
-    return prefetched(file_batches(encoding_, path, options));
+    return prefetched(file_batches(encoding_, input, options), input.is_long());
   }
   const FeatureSpec* item = options.finds_owned ? owned_feature(encoding_->spec) : nullptr;
   if (item != nullptr) {
     options.copy_columns.push_back(item->user_column);
   }
-  const auto source = std::make_shared<ChosenRows>(*encoding_, path, options);
+  const auto source = std::make_shared<ChosenRows>(*encoding_, input, options);
   const auto windows = [encoding = encoding_, source](Window& window) {
     std::optional<Rows> rows = next_chosen(*source);
     if (rows) {
@@ -166,45 +166,46 @@ std::unique_ptr<BatchStream> Encoder::read(const std::string& path, ReadOptions 
     }
     return rows.has_value();
   };
-  return prefetched([encoding = encoding_, options, item,
-                     batcher = Batcher(windows, options.batch_size)]() mutable {
-    std::optional<Batch> batch;
-    if (std::optional<Rows> rows = batcher.next()) {
-      batch = to_batch(std::move(*rows), encoding->spec, options.labels, options.pin_memory);
-      if (item != nullptr) {
-        batch->audience.owned = owned_items(*encoding, *item, *batch);
-      }
-    }
-    return batch;
-  });
+  return prefetched(
+      [encoding = encoding_, options, item,
+       batcher = Batcher(windows, options.batch_size)]() mutable {
+        std::optional<Batch> batch;
+        if (std::optional<Rows> rows = batcher.next()) {
+          batch = to_batch(std::move(*rows), encoding->spec, options.labels, options.pin_memory);
+          if (item != nullptr) {
+            batch->audience.owned = owned_items(*encoding, *item, *batch);
+          }
+        }
+        return batch;
+      },
+      input.is_long());
 }
 
 std::unique_ptr<BatchStream> Encoder::read_items(bool pin_memory) const {
   return prefetched(item_batches(encoding_, pin_memory));
 }
 
-Graph Encoder::read_graph(const std::string& path, const ReadOptions& options) const {
+Graph Encoder::read_graph(const Input& input, const ReadOptions& options) const {
   const DataSpec& spec = encoding_->spec;
   TORCH_CHECK(spec.graph, "the data is not a graph");
-  ChosenRows source(*encoding_, path, options);
+  ChosenRows source(*encoding_, input, options);
   Rows nodes;
   while (std::optional<Rows> rows = source.next()) {
     encoding_->encode(*rows);
     nodes.append(*rows);
   }
   if (nodes.size == 0) {
-    throw UserError(path, ": has no nodes");
+    throw UserError(input.name(), ": has no nodes");
   }
   const Vocabulary& ids = source.parser().nodes();
   const Edges edges = options.edges.empty()
-                          ? renumber_edges(*encoding_, ids, path)
+                          ? renumber_edges(*encoding_, ids, input.name())
                           : read_edges({options.edges}, spec.edge_format(), ids, options.encoding);
   return to_graph(std::move(nodes), edges, spec, options.labels);
 }
 
-std::string Encoder::place_of(int64_t row, const std::string& path,
-                              const ReadOptions& options) const {
-  ChosenRows source(*encoding_, path, options);
+std::string Encoder::place_of(int64_t row, const Input& input, const ReadOptions& options) const {
+  ChosenRows source(*encoding_, input, options);
   while (const std::optional<Rows> rows =
              schema().has_graph ? source.next() : next_chosen(source)) {
     if (row < rows->size) {
@@ -212,7 +213,7 @@ std::string Encoder::place_of(int64_t row, const std::string& path,
     }
     row -= rows->size;
   }
-  return path;
+  return input.name();
 }
 
 struct Dataset::State {
@@ -232,7 +233,10 @@ struct Dataset::State {
 };
 
 Dataset::Dataset(const Node& config, Task task, const std::optional<CacheOptions>& cache) {
-  DataSpec spec(config, task, cache && cache->learned && cache->learned->spec.spelling.is_format_1);
+  const Encoding* before = !cache           ? nullptr
+                           : cache->learned ? cache->learned.get()
+                                            : cache->former.get();
+  DataSpec spec(config, task, before != nullptr && before->spec.spelling.is_format_1);
   if (!cache && spec.cache.empty()) {
     state_ =
         std::make_shared<State>(build_cache(std::move(spec), fs::temp_directory_path()), config);

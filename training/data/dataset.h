@@ -35,12 +35,12 @@ class Encoder {
   std::string id(int64_t table, int64_t row) const;
 
   /// The rows of a file, folder or glob, in order. Ends with a note of how many ids were unseen.
-  std::unique_ptr<BatchStream> read(const std::string& path, ReadOptions options) const;
+  std::unique_ptr<BatchStream> read(const Input& input, ReadOptions options) const;
   /// The features of all of a log's items, in order, and then of an item that it lacks.
   std::unique_ptr<BatchStream> read_items(bool pin_memory) const;
-  Graph read_graph(const std::string& path, const ReadOptions& options) const;
+  Graph read_graph(const Input& input, const ReadOptions& options) const;
   /// The file and line of one of those rows, counted from 0.
-  std::string place_of(int64_t row, const std::string& path, const ReadOptions& options) const;
+  std::string place_of(int64_t row, const Input& input, const ReadOptions& options) const;
 
  private:
   std::shared_ptr<const Encoding> encoding_;

@@ -157,6 +157,7 @@ void Encoding::encode(Rows& rows, Side side) const {
 void Encoding::describe() {
   schema = {.label_mean = schema.label_mean,
             .label_stddev = schema.label_stddev,
+            .has_groups = !spec.group_column.empty(),
             .has_graph = spec.graph.has_value(),
             .has_log = spec.log.has_value(),
             .sequence_length = spec.log && spec.log->is_ordered ? spec.log->length : 0,

@@ -64,6 +64,8 @@ struct Encoding {
   std::vector<std::vector<int32_t>> always_present;
   /// A digest of the pretrained files, whose ids are in the vocabularies.
   std::string pretrained;
+  /// While it is learned: whether it starts with the conventions and the clock of another.
+  bool has_former = false;
   /// Equal for encodings that give a model the same inputs.
   uint64_t identity = 0;
 

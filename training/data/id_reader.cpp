@@ -3,19 +3,17 @@
 #include <algorithm>
 
 #include "training/data/values/ids.h"
-#include "training/io/tables/partitions.h"
-#include "training/io/tables/paths.h"
 
 namespace sparseloom::training {
 namespace {
 
-std::vector<ColumnRequest> id_requests(const DataSpec& spec, const std::string& path,
+std::vector<ColumnRequest> id_requests(const DataSpec& spec, const Input& input,
                                        const std::string& flag, const std::vector<Texts>& columns,
                                        const Texts& copy_columns, const std::string& encoding) {
   std::vector<ColumnRequest> requests;
   requests.reserve(columns.size() + copy_columns.size());
   for (const Texts& names : columns) {
-    requests.push_back({column_among(names, spec, path, encoding).value_or(names[0]), flag,
+    requests.push_back({column_among(names, spec, input, encoding).value_or(names[0]), flag,
                         /*optional=*/false, spec.spelling.is_format_1});
   }
   for (const std::string& name : copy_columns) {
@@ -27,16 +25,13 @@ std::vector<ColumnRequest> id_requests(const DataSpec& spec, const std::string& 
 }  // namespace
 
 std::optional<std::string> column_among(const Texts& names, const DataSpec& spec,
-                                        const std::string& path, const std::string& encoding) {
-  const auto files = input_files(path);
-  const auto filled = std::ranges::find_if(files, [](auto& file) { return !is_empty(file); });
-  const std::filesystem::path& file = filled == files.end() ? files.front() : *filled;
+                                        const Input& input, const std::string& encoding) {
   std::vector<ColumnRequest> requests;
   for (const std::string& name : names) {
     requests.push_back({name, "", /*optional=*/true});
   }
-  const auto found = find_columns(
-      open_part(file, spec.other_file_options(encoding), requests)->names(), requests, file);
+  const TableReader reader(input, spec.other_file_options(encoding), requests);
+  const auto found = find_columns(reader.names(), requests, input.name());
   for (size_t i = 0; i < names.size(); ++i) {
     if (found[i].position != FileReader::kAbsent) {
       return names[i];
@@ -45,13 +40,13 @@ std::optional<std::string> column_among(const Texts& names, const DataSpec& spec
   return std::nullopt;
 }
 
-IdReader::IdReader(const DataSpec& spec, const std::string& path, const std::string& flag,
+IdReader::IdReader(const DataSpec& spec, const Input& input, const std::string& flag,
                    const std::vector<Texts>& columns, const Texts& copy_columns,
                    const std::string& encoding)
     : spec_(spec),
       id_columns_(columns.size()),
-      reader_({path}, spec.other_file_options(encoding),
-              id_requests(spec, path, flag, columns, copy_columns, encoding)) {}
+      reader_(input, spec.other_file_options(encoding),
+              id_requests(spec, input, flag, columns, copy_columns, encoding)) {}
 
 std::optional<IdRows> IdReader::next(size_t limit) {
   if (!block_ || used_ == block_->size()) {

@@ -16,7 +16,7 @@ struct IdRows {
 class IdReader {
  public:
   /// Each of `columns` lists the names that it may have, and the best first. `flag` names the file.
-  IdReader(const DataSpec& spec, const std::string& path, const std::string& flag,
+  IdReader(const DataSpec& spec, const Input& input, const std::string& flag,
            const std::vector<Texts>& columns, const Texts& copy_columns,
            const std::string& encoding);
 
@@ -33,6 +33,6 @@ class IdReader {
 
 /// The first of the names that is a column of the file.
 std::optional<std::string> column_among(const Texts& names, const DataSpec& spec,
-                                        const std::string& path, const std::string& encoding);
+                                        const Input& input, const std::string& encoding);
 
 }  // namespace sparseloom::training

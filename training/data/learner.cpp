@@ -36,8 +36,9 @@ Count& count_of(std::vector<Count>& counts, size_t index) {
 
 }  // namespace
 
-Learner::Learner(Encoding& encoding)
+Learner::Learner(Encoding& encoding, const Encoding* former)
     : encoding_(encoding),
+      former_(former),
       spec_(encoding.spec),
       sightings_{{}, ClassFinder(spec_.label.task)},
       ids_(spec_.tables.size()),
@@ -188,9 +189,15 @@ void Learner::finish_table(size_t table) {
   Vocabulary seen = std::exchange(sightings_.ids[table], {});
   std::vector<int32_t>& ids = ids_[table];
   keep_pretrained_ids(table, seen);
-  const auto kept = positions_where(
-      seen.size(), [&](int32_t id) { return ids[id] >= spec_.tables[table].min_count; });
-  if (std::ssize(kept) == seen.size() && !spec_.tables[table].padding_id) {
+  if (former_ != nullptr) {
+    encoding_.vocabularies[table] = former_->vocabularies[table];
+  }
+  const auto kept = positions_where(seen.size(), [&](int32_t id) {
+    return ids[id] >= spec_.tables[table].min_count ||
+           (former_ != nullptr &&
+            former_->vocabularies[table].find(seen[id]) != Vocabulary::kUnknown);
+  });
+  if (former_ == nullptr && std::ssize(kept) == seen.size() && !spec_.tables[table].padding_id) {
     encoding_.vocabularies[table] = std::move(seen);
     std::iota(ids.begin(), ids.end(), 1);
     frequent_ids_[table] = static_cast<int32_t>(ids.size());
@@ -221,7 +228,12 @@ void Learner::finish_feature(size_t index) {
   const FeatureSpec& feature = spec_.features[index];
   FeatureEncoding& learned = encoding_.features[index];
   const int64_t table = feature.info.table;
-  if (feature.type == FeatureType::kNumber) {
+  if (!feature.user_column.empty()) {
+    finish_events(index);
+  } else if (former_ != nullptr) {
+    learned = former_->features[index];
+    encoding_.always_present[index] = former_->always_present[index];
+  } else if (feature.type == FeatureType::kNumber) {
     for (const Moments& moments : moments_[index]) {
       if (feature.missing_flag && moments.count() == observed_[feature.info.side]) {
         encoding_.always_present[index].push_back(static_cast<int32_t>(learned.scales.size()));
@@ -244,17 +256,40 @@ void Learner::finish_feature(size_t index) {
       }
       learned.bucket_rows.push_back(encoding_.rows_of(table, std::array{std::string_view(id)})[0]);
     }
-  } else if (!feature.user_column.empty()) {
-    if (feature.type != FeatureType::kHistory && spec_.label.has_classes()) {
-      // What was shown and passed over is not the user's.
-      std::erase_if(learned.events, [&](auto& event) { return class_numbers_[event.order] != 1; });
-    }
-    std::sort(learned.events.begin(), learned.events.end());
-    learned.events.erase(std::ranges::unique(learned.events).begin(), learned.events.end());
-    for (FeatureEncoding::Event& event : learned.events) {
-      event.item = has_vocabulary(feature) ? ids_[table][event.item] : event.item;
+  }
+}
+
+void Learner::finish_events(size_t index) {
+  using Event = FeatureEncoding::Event;
+  const FeatureSpec& feature = spec_.features[index];
+  const bool is_history = feature.type == FeatureType::kHistory;
+  std::vector<Event>& events = encoding_.features[index].events;
+  const std::span<const Event> earlier =
+      former_ != nullptr ? former_->features[index].events : std::span<const Event>();
+  if (!is_history && spec_.label.has_classes()) {
+    // What was shown and passed over is not the user's.
+    std::erase_if(events, [&](const Event& event) { return class_numbers_[event.order] != 1; });
+  }
+  for (Event& event : events) {
+    event.item = has_vocabulary(feature) ? ids_[feature.info.table][event.item] : event.item;
+    event.order = is_history ? event.order + static_cast<int32_t>(earlier.size()) : 0;
+  }
+  if (!earlier.empty()) {
+    // Today's files may have some of yesterday's rows again.
+    const auto row_of = [](const Event& event) {
+      return std::tuple(event.user, event.time, event.item);
+    };
+    std::ranges::sort(events, {}, row_of);
+    const int64_t today = std::ssize(events);
+    for (const Event& event : earlier) {
+      if (!std::ranges::binary_search(events.begin(), events.begin() + today, row_of(event), {},
+                                      row_of)) {
+        events.push_back(event);
+      }
     }
   }
+  std::sort(events.begin(), events.end());
+  events.erase(std::ranges::unique(events).begin(), events.end());
 }
 
 void Learner::finish_labels() {
@@ -266,7 +301,9 @@ void Learner::finish_labels() {
     for (size_t i = 0; i < counts.size() && spec_.split_column.empty(); ++i) {
       counts[i] = std::max<int64_t>(counts[i], held_out_counts_[i] > 0 ? 1 : 0);
     }
-    encoding_.classes = choose_classes(sightings_.labels.classes(), counts, spec_);
+    encoding_.classes = former_ != nullptr
+                            ? former_->classes
+                            : choose_classes(sightings_.labels.classes(), counts, spec_);
     double total = 0, sum = 0, squares = 0;
     for (int32_t i = 0; i < sightings_.labels.classes().size(); ++i) {
       const double number = class_numbers_.emplace_back(
@@ -278,8 +315,8 @@ void Learner::finish_labels() {
     mean = sum / total;
     stddev = std::sqrt(std::fmax(squares / total - mean * mean, 0));
   }
-  encoding_.schema.label_mean = mean;
-  encoding_.schema.label_stddev = stddev;
+  encoding_.schema.label_mean = former_ != nullptr ? former_->schema.label_mean : mean;
+  encoding_.schema.label_stddev = former_ != nullptr ? former_->schema.label_stddev : stddev;
 }
 
 void Learner::renumber(Rows& rows) const {

@@ -9,7 +9,9 @@ namespace sparseloom::training {
 /// Sees all rows of the training files through observe(), and after finish() through renumber().
 class Learner {
  public:
-  explicit Learner(Encoding& encoding);
+  /// With a `former` encoding of the same features, its ids keep their rows, its histories go on,
+  /// and the rest stays as it was.
+  Learner(Encoding& encoding, const Encoding* former);
 
   void observe(const Rows& rows);
   /// The same for the users or the items of a log, each of which is in so many training rows.
@@ -26,10 +28,12 @@ class Learner {
   void keep_pretrained_ids(size_t table, Vocabulary& seen);
   void finish_table(size_t table);
   void finish_feature(size_t index);
+  void finish_events(size_t index);
   void finish_labels();
   bool has_vocabulary(const FeatureSpec& feature) const;
 
   Encoding& encoding_;
+  const Encoding* former_;
   const DataSpec& spec_;
   Sightings sightings_;
   std::map<Side, int64_t> observed_;  ///< rows

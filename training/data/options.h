@@ -3,6 +3,7 @@
 
 #include "training/data/schema.h"
 #include "training/io/storage/hash.h"
+#include "training/io/tables/table.h"
 
 namespace sparseloom::training {
 
@@ -18,7 +19,7 @@ struct ReadOptions {
   /// of data that has no splits.
   std::optional<Split> split;
   bool is_training_data = false;  ///< so that its splits can be drawn again
-  std::string history;            ///< for a log: a file of rows that follow its own
+  Input history;                  ///< for a log: a file of rows that follow its own
   bool finds_owned = false;       ///< fills in Audience::owned for rows that are no log
   bool reads_item = false;        ///< for a log, without labels: each row's item is its target
 };

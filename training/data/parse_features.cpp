@@ -179,15 +179,15 @@ Column RowParser::parse_dates(const Block& block, const FeatureSpec& feature) {
   return bags;
 }
 
-std::vector<uint64_t> RowParser::parse_users(const Block& block, const FeatureSpec& feature) {
+std::vector<uint64_t> RowParser::parse_keys(const Block& block, const std::string& column) {
   std::vector<uint64_t> users(block.size());
-  std::ranges::transform(single_ids(block, feature.user_column), users.begin(), user_key);
+  std::ranges::transform(single_ids(block, column), users.begin(), user_key);
   return users;
 }
 
 /// The row's user and, while learning, its item, which is empty if it is missing.
 Column RowParser::parse_history(const Block& block, const FeatureSpec& feature) {
-  Column column{.users = parse_users(block, feature)};
+  Column column{.users = parse_keys(block, feature.user_column)};
   if (options_.sightings != nullptr) {
     IdList items;
     column.offsets = {0};

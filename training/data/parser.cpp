@@ -38,9 +38,8 @@ class Requests {
   std::map<std::pair<std::string, bool>, size_t> positions_;
 };
 
-BlockSource blocks_of(const std::vector<std::string>& paths, const DataSpec& spec,
-                      const ParseOptions& options) {
-  return [reader = std::make_shared<TableReader>(paths, spec.file_options(options.encoding),
+BlockSource blocks_of(const Input& input, const DataSpec& spec, const ParseOptions& options) {
+  return [reader = std::make_shared<TableReader>(input, spec.file_options(options.encoding),
                                                  column_requests(spec, options))] {
     return reader->next();
   };
@@ -86,6 +85,7 @@ std::vector<ColumnRequest> column_requests(const DataSpec& spec, const ParseOpti
   requests.ask(spec.label.column, "data.label", only_if(options.labels),
                ids_as_text && spec.label.has_classes());
   requests.ask(spec.weight_column, "data.weight", only_if(options.labels));
+  requests.ask(spec.group_column, "data.group", only_if(options.labels), ids_as_text);
   requests.ask(spec.split_column, "data.split",
                options.labels && options.role != FileRole::kTraining ? Requests::kIfPresent
                                                                      : only_if(options.labels));
@@ -101,22 +101,23 @@ std::vector<ColumnRequest> column_requests(const DataSpec& spec, const ParseOpti
   return std::move(requests.list);
 }
 
-RowParser::RowParser(const Encoding& encoding, const std::vector<std::string>& paths,
-                     const ParseOptions& options)
-    : RowParser(encoding, paths.front(), options, blocks_of(paths, encoding.spec, options)) {}
+RowParser::RowParser(const Encoding& encoding, const Input& input, const ParseOptions& options)
+    : RowParser(encoding, input.name(), options, blocks_of(input, encoding.spec, options),
+                input.is_long()) {}
 
 RowParser::RowParser(const Encoding& encoding, std::string name, ParseOptions options,
-                     BlockSource blocks)
+                     BlockSource blocks, bool reads_ahead)
     : encoding_(encoding),
       spec_(encoding.spec),
       options_(std::move(options)),
       name_(std::move(name)),
       requests_(column_requests(spec_, options_)),
-      quantities_(
-          spec_.spelling,
-          options_.sightings != nullptr ? std::nullopt : std::optional(encoding.conventions),
-          encoding.clock),
-      blocks_(std::move(blocks)) {
+      quantities_(spec_.spelling,
+                  options_.sightings != nullptr && !encoding.has_former
+                      ? std::nullopt
+                      : std::optional(encoding.conventions),
+                  encoding.clock),
+      blocks_(std::move(blocks), reads_ahead) {
   for (const ColumnRequest& request : requests_) {
     positions_.emplace(std::pair(request.name, request.as_text), positions_.size());
   }
@@ -133,7 +134,12 @@ size_t RowParser::id_position(const std::string& column) const {
 }
 
 std::optional<Rows> RowParser::next() {
-  while (std::optional<Block> block = blocks_.next()) {
+  const bool is_limited = options_.role != FileRole::kNew;
+  for (std::optional<Block> block;
+       (!is_limited || rows_read_ < spec_.max_rows) && (block = blocks_.next());) {
+    if (is_limited) {
+      take_sample(*block);
+    }
     std::vector<std::vector<std::string>> copied;
     for (const std::string& name : options_.copy_columns) {
       std::ranges::transform(block->columns[position(name, /*as_text=*/true)].cells,
@@ -168,7 +174,7 @@ Rows RowParser::parse_rows(const Block& block) {
                                                                : Column());
     if (feature.type == FeatureType::kId && !feature.user_column.empty() &&
         options_.sightings != nullptr) {
-      rows.features.back().users = parse_users(block, feature);
+      rows.features.back().users = parse_keys(block, feature.user_column);
     }
   }
   if (reads_labels()) {
@@ -176,6 +182,9 @@ Rows RowParser::parse_rows(const Block& block) {
   }
   if (options_.labels && !spec_.weight_column.empty()) {
     rows.weights = parse_weights(block);
+  }
+  if (options_.labels && !spec_.group_column.empty()) {
+    rows.groups = parse_keys(block, spec_.group_column);
   }
   if (reads_times(spec_, options_)) {
     rows.times = parse_times(block);
@@ -200,6 +209,18 @@ void RowParser::skip(Block& block, const char* which,
   if (count > 0) {
     skipped_[which] += count;
     block.drop_rows(drop);
+  }
+}
+
+void RowParser::take_sample(Block& block) {
+  const int64_t first = std::exchange(rows_read_, rows_read_ + std::ssize(block.lines));
+  const double share = options_.role == FileRole::kTraining ? spec_.sample : 1;
+  if (share < 1 || rows_read_ > spec_.max_rows) {
+    skip(block, "outside the sample", [&](size_t row) {
+      const int64_t number = first + static_cast<int64_t>(row);
+      return number >= spec_.max_rows ||
+             static_cast<double>(Random(~spec_.seed, number).next()) * 0x1p-64 > share;
+    });
   }
 }
 
@@ -325,7 +346,8 @@ std::vector<Split> RowParser::parse_splits(const Block& block) {
       block.fail(column, row, "is not train, valid or test",
                  split ? "; set data.skip_unsplit to true to skip such rows" : "");
     } else {
-      splits[row] = *split;
+      const bool joins = spec_.trains_on_valid && options_.role == FileRole::kTraining;
+      splits[row] = joins && split == Split::kValid ? Split::kTrain : *split;
     }
   }
   return splits;

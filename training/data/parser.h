@@ -40,10 +40,10 @@ std::vector<ColumnRequest> column_requests(const DataSpec& spec, const ParseOpti
 /// Files are read and split into cells on another thread. The rows still need Encoding::encode.
 class RowParser {
  public:
-  RowParser(const Encoding& encoding, const std::vector<std::string>& paths,
-            const ParseOptions& options);
+  RowParser(const Encoding& encoding, const Input& input, const ParseOptions& options);
   /// The blocks have the columns of `column_requests`, and `name` stands for them in notes.
-  RowParser(const Encoding& encoding, std::string name, ParseOptions options, BlockSource blocks);
+  RowParser(const Encoding& encoding, std::string name, ParseOptions options, BlockSource blocks,
+            bool reads_ahead = true);
 
   /// At least one row. Notes at the end how many rows were skipped and how many ids were unseen.
   std::optional<Rows> next();
@@ -70,12 +70,13 @@ class RowParser {
   Column parse_history(const Block& block, const FeatureSpec& feature);
   Column parse_numbers(const Block& block, const FeatureSpec& feature);
   Column parse_vectors(const Block& block, const FeatureSpec& feature);
-  std::vector<uint64_t> parse_users(const Block& block, const FeatureSpec& feature);
+  std::vector<uint64_t> parse_keys(const Block& block, const std::string& column);
   IdList single_ids(const Block& block, const std::string& column);
   std::vector<int32_t> look_up(const FeatureSpec& feature, IdSpan ids);
 
   /// Leaves out the rows that the config says not to use.
   void skip_rows(Block& block);
+  void take_sample(Block& block);
   void skip(Block& block, const char* which, const std::function<bool(size_t)>& is_skipped);
   Rows parse_rows(const Block& block);
   size_t label_position() const;
@@ -99,6 +100,7 @@ class RowParser {
   bool ids_keep_their_spelling_ = true;  // in every block so far
   Vocabulary nodes_;
   bool has_splits_ = false;
+  int64_t rows_read_ = 0;
   std::map<std::string, int64_t> unseen_;   // by feature
   std::map<std::string, int64_t> skipped_;  // by reason
   Prefetcher<Block> blocks_;

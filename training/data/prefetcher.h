@@ -9,19 +9,31 @@
 #include <optional>
 #include <thread>
 
+#include "training/config/console.h"
+
 namespace sparseloom::training {
 
 /// Calls `produce` until it returns nothing or throws, and stays a few items ahead of next().
 template <typename T>
 class Prefetcher {
  public:
-  explicit Prefetcher(std::function<std::optional<T>()> produce)
-      : thread_([this, produce = std::move(produce)](const std::stop_token& stop) {
-          run(produce, stop);
-        }) {}
+  /// Unless it `is_ahead`, next() does the work, which for a few rows is sooner than a thread
+  /// starts.
+  explicit Prefetcher(std::function<std::optional<T>()> produce, bool is_ahead = true)
+      : produce_(std::move(produce)) {
+    if (is_ahead) {
+      thread_ = std::jthread([this, &console = Console::current()](const std::stop_token& stop) {
+        const Console::Scope scope(console);
+        run(stop);
+      });
+    }
+  }
 
   /// Rethrows what `produce` threw, after the items that came before.
   std::optional<T> next() {
+    if (!thread_.joinable()) {
+      return produce_();
+    }
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return !ready_.empty() || finished_; });
     if (ready_.empty()) {
@@ -39,9 +51,9 @@ class Prefetcher {
  private:
   static constexpr size_t kAhead = 3;
 
-  void run(const std::function<std::optional<T>()>& produce, const std::stop_token& stop) {
+  void run(const std::stop_token& stop) {
     try {
-      while (std::optional<T> item = produce()) {
+      while (std::optional<T> item = produce_()) {
         std::unique_lock lock(mutex_);
         ready_.push_back(std::move(*item));
         changed_.notify_all();
@@ -58,12 +70,13 @@ class Prefetcher {
     changed_.notify_all();
   }
 
+  std::function<std::optional<T>()> produce_;
   std::mutex mutex_;
   std::condition_variable_any changed_;
   std::deque<T> ready_;
   bool finished_ = false;
   std::exception_ptr error_;
-  std::jthread thread_;  // Last, so that it starts after the rest exists and is joined first.
+  std::jthread thread_;  // Last, so that it is joined first.
 };
 
 }  // namespace sparseloom::training

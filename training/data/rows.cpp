@@ -77,6 +77,7 @@ void Rows::append(const Rows& other, std::span<const int32_t> positions) {
   add(labels, other.labels);
   add(weights, other.weights);
   add(splits, other.splits);
+  add(groups, other.groups);
   add(times, other.times);
   add(lines, other.lines);
   source = other.source;
@@ -96,7 +97,7 @@ void Rows::clear() {
   for (Column& column : features) {
     column.fields(clear_all);
   }
-  clear_all(labels, weights, splits, copied, times, lines);
+  clear_all(labels, weights, splits, groups, copied, times, lines);
   size = 0;
 }
 

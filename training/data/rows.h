@@ -34,6 +34,7 @@ struct Rows {
   std::vector<double> labels;  ///< NaN for a node without one
   std::vector<float> weights;
   std::vector<Split> splits;
+  std::vector<uint64_t> groups;
   std::vector<std::vector<std::string>> copied;
   // What encoding drops:
   std::vector<double> times;
@@ -49,6 +50,9 @@ struct Rows {
 
   void fields(auto& archive) {
     archive(size, features, labels, weights, splits, times, lines, source.file, source.has_lines);
+    if (archive.has_more()) {  // Format 1 ends here.
+      archive(groups);
+    }
   }
 };
 

@@ -47,6 +47,7 @@ struct Schema {
   std::vector<std::string> classes;
   double label_mean = 0;  ///< over the training rows; a good start for an output bias
   double label_stddev = 0;
+  bool has_groups = false;
   bool has_graph = false;
   bool has_log = false;
   int64_t sequence_length = 0;  ///< the most items of a history, if the log is ordered

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "training/data/log/spec.h"
 #include "training/data/owners.h"
@@ -171,6 +172,9 @@ LabelSpec parse_label(const Node& data, Task task) {
 
 std::string settings_text(const Node& config, const DataSpec& spec) {
   Json settings = {{"data", config["data"].json()}};
+  if (spec.trains_on_valid) {
+    settings["train"] = {{"refit", 1}};
+  }
   if (const FeatureSpec* item = owned_feature(spec)) {
     settings["data"]["user"] = item->user_column;
     settings["loss"] = {{"item", item->info.name}};
@@ -205,6 +209,20 @@ void check_together(const DataSpec& spec, const Node& config) {
     if (spec.graph && data[split] && !data[split].is_number()) {
       data[split].fail("cannot be a file for a graph; use a fraction, or a column in data.split");
     }
+  }
+  for (const char* key : {"group", "sample", "max_rows"}) {
+    if (data[key] && (spec.graph || spec.log)) {
+      data[key].fail("goes with neither a graph nor a log");
+    }
+  }
+  if (data["group"] && spec.label.task != Task::kBinary && spec.label.task != Task::kRegression) {
+    data["group"].fail("needs the loss binary_cross_entropy or mean_squared_error");
+  }
+  if (config["train"]["refit"] && !spec.splits[1].files.empty() &&
+      (spec.splits[2].fraction > 0 || !spec.split_column.empty())) {
+    config["train"]["refit"].fail(
+        "cannot join a file in data.valid to rows that are split further; ",
+        "put the test rows in a file too");
   }
   if (spec.features.empty()) {
     config["features"].fail("must name at least one feature");
@@ -304,7 +322,7 @@ DataSpec::DataSpec(const Node& config, Task task, bool is_format_1) {
        "seed",       "time",    "weight",     "threshold", "positive",     "skip_unlabeled",
        "graph",      "columns", "separator",  "encoding",  "quoted",       "decimal",
        "date_order", "missing", "missing_in", "cache",     "skip_unsplit", "time_is_date",
-       "escaped",    "log",     "user"});
+       "escaped",    "log",     "user",       "group",     "sample",       "max_rows"});
   splits = {SplitSpec{some_texts(data["train"])}, parse_split(data["valid"]),
             parse_split(data["test"])};
   split_column = filled_text_or(data["split"]);
@@ -318,7 +336,11 @@ DataSpec::DataSpec(const Node& config, Task task, bool is_format_1) {
   spelling = parse_spelling(data, is_format_1);
   label = parse_label(data, task);
   weight_column = filled_text_or(data["weight"]);
+  group_column = filled_text_or(data["group"]);
   time_column = filled_text_or(data["time"]);
+  sample = data["sample"].number_or(1, 1e-9, 1);
+  max_rows = data["max_rows"].integer_or(Node::kMaxInteger, 1);
+  trains_on_valid = config["train"]["refit"].is_number();
   if (data["graph"]) {
     graph = parse_graph(data["graph"]);
   }
@@ -340,6 +362,9 @@ DataSpec::DataSpec(const Node& config, Task task, bool is_format_1) {
   }
   check_together(*this, config);
   settings = settings_text(config, *this);
+  if (trains_on_valid && !log) {
+    std::ranges::move(std::exchange(splits[1].files, {}), std::back_inserter(splits[0].files));
+  }
 }
 
 FileOptions DataSpec::file_options(const std::string& other_encoding) const {

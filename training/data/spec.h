@@ -120,12 +120,16 @@ struct DataSpec {
   bool skip_unsplit = false;
   bool split_by_time = false;
   uint64_t seed = 0;
+  bool trains_on_valid = false;
+  double sample = 1;  ///< the share of the training files' rows that are used
+  int64_t max_rows = 0;
   std::string cache;
 
   FileOptions files;
   Spelling spelling;
   LabelSpec label;
   std::string weight_column;
+  std::string group_column;
   std::string time_column;
   std::optional<GraphSpec> graph;
   std::optional<LogSpec> log;

@@ -71,21 +71,20 @@ void Splitter::assign(Rows& rows) {
       split = draw < left_[2] ? 2 : draw < left_[2] + left_[1] ? 1 : 0;
       --left_[split];
     }
-    rows.splits[row] = static_cast<Split>(split);
+    rows.splits[row] = static_cast<Split>(split == 1 && spec_->trains_on_valid ? 0 : split);
   }
 }
 
-SplitRows::SplitRows(const Encoding& encoding, const std::vector<std::string>& paths,
-                     const ParseOptions& options) {
+SplitRows::SplitRows(const Encoding& encoding, const Input& input, const ParseOptions& options) {
   if (options.role == FileRole::kTraining && Splitter(encoding.spec).holds_out_rows()) {
     splitter_.emplace(encoding.spec);
-    for (RowParser first(encoding, paths, options);
+    for (RowParser first(encoding, input, options);
          const std::optional<Rows> rows = first.next();) {
       splitter_->count(*rows);
     }
     splitter_->plan();
   }
-  parser_.emplace(encoding, paths, options);
+  parser_.emplace(encoding, input, options);
 }
 
 std::optional<Rows> SplitRows::next() {

@@ -35,8 +35,7 @@ class Splitter {
 /// training, which takes a pass of its own.
 class SplitRows {
  public:
-  SplitRows(const Encoding& encoding, const std::vector<std::string>& paths,
-            const ParseOptions& options);
+  SplitRows(const Encoding& encoding, const Input& input, const ParseOptions& options);
 
   std::optional<Rows> next();
   RowParser& parser() { return *parser_; }

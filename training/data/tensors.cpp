@@ -9,8 +9,8 @@ namespace {
 
 class PrefetchedBatches final : public BatchStream {
  public:
-  explicit PrefetchedBatches(std::function<std::optional<Batch>()> produce)
-      : batches_(std::move(produce)) {}
+  PrefetchedBatches(std::function<std::optional<Batch>()> produce, bool is_ahead)
+      : batches_(std::move(produce), is_ahead) {}
 
   std::optional<Batch> next() override { return batches_.next(); }
 
@@ -20,8 +20,9 @@ class PrefetchedBatches final : public BatchStream {
 
 }  // namespace
 
-std::unique_ptr<BatchStream> prefetched(std::function<std::optional<Batch>()> produce) {
-  return std::make_unique<PrefetchedBatches>(std::move(produce));
+std::unique_ptr<BatchStream> prefetched(std::function<std::optional<Batch>()> produce,
+                                        bool is_ahead) {
+  return std::make_unique<PrefetchedBatches>(std::move(produce), is_ahead);
 }
 
 FeatureValues to_values(const Column& column, int64_t rows, const FeatureSpec& feature,
@@ -40,7 +41,8 @@ FeatureValues to_values(const Column& column, int64_t rows, const FeatureSpec& f
 }
 
 Batch to_batch(Rows rows, const DataSpec& spec, bool with_labels, bool pinned) {
-  Batch batch{.size = rows.size, .copied = std::move(rows.copied)};
+  Batch batch{
+      .size = rows.size, .copied = std::move(rows.copied), .groups = std::move(rows.groups)};
   if (rows.size == 0) {
     rows.features.assign(spec.features.size(), {.offsets = {0}});
   }

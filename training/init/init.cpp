@@ -18,6 +18,9 @@
 namespace sparseloom::training {
 namespace {
 
+/// A list with this after the name of another has its weights, as in a LIBSVM file.
+constexpr std::string_view kWeightsEnding = "_values";
+
 struct Columns {
   std::vector<ColumnRequest> requests;  ///< the label, then all that are not ignored
   std::set<std::string> kept;
@@ -60,6 +63,7 @@ struct Uses {
   std::vector<std::pair<const ColumnProfile*, ColumnRole>> features;
   const ColumnProfile* split = nullptr;
   const ColumnProfile* time = nullptr;
+  const ColumnProfile* group = nullptr;
 };
 
 Uses find_uses(const Profile& profile, const LabelRole& label, const Columns& columns) {
@@ -73,6 +77,18 @@ Uses find_uses(const Profile& profile, const LabelRole& label, const Columns& co
     if (column.name == columns.node || columns.ignored.contains(column.name)) {
       continue;
     }
+    const auto list_named = [&](const std::string& name) {
+      const auto found = std::ranges::find(profile.columns, name, &ColumnProfile::name);
+      return column.is_list && found != profile.columns.end() && found->is_list;
+    };
+    if (column.name.ends_with(kWeightsEnding) &&
+        list_named(column.name.substr(0, column.name.size() - kWeightsEnding.size()))) {
+      continue;
+    }
+    if (column.name == "qid" && label.task != Task::kMulticlass && !columns.keeps(column)) {
+      uses.group = &column;
+      continue;
+    }
     if (is_split_column(column)) {
       const bool is_better = uses.split == nullptr || loose_name(column.name) == "split";
       const ColumnProfile* other = is_better ? std::exchange(uses.split, &column) : &column;
@@ -82,6 +98,9 @@ Uses find_uses(const Profile& profile, const LabelRole& label, const Columns& co
       continue;
     }
     ColumnRole role = column_role(column, label, profile.rows);
+    if (const std::string weights = concat(column.name, kWeightsEnding); list_named(weights)) {
+      role = {.kind = ColumnRole::kBag, .weights = weights};
+    }
     if (const double fitness = fitness_as_time(column, role, profile.rows); fitness > best_time) {
       best_time = fitness;
       uses.time = &column;
@@ -134,6 +153,9 @@ Json data_section(const InitOptions& options, const FileOptions& files, const Co
     data["test"] = std::filesystem::absolute(options.test).string();
   }
   data["label"] = label.name;
+  if (uses.group != nullptr && options.edges.empty()) {
+    data["group"] = uses.group->name;
+  }
   if (split != nullptr) {
     data["split"] = split->name;
     if (split->missing > 0 || marks(kNoSplit)) {
@@ -277,8 +299,16 @@ InitialConfig initial_config(const InitOptions& options) {
     use_graph(config, Dataset(with_overrides(config, options.overrides), label.task), label,
               recipe);
   }
-  return {with_overrides(std::move(config), options.overrides),
-          profile.has_all_rows && graph.is_null()};
+  InitialConfig initial{with_overrides(std::move(config), options.overrides),
+                        profile.has_all_rows && graph.is_null(), graph.is_null() ? profile.rows : 0,
+                        label.task == Task::kMulticlass ? label.classes : 1};
+  for (const auto& [column, role] : uses.features) {
+    if (role.kind == ColumnRole::kNumber && column->values.size() > 2 &&
+        column->share(is_integer) == 1) {
+      initial.whole_numbers.push_back(column->name);
+    }
+  }
+  return initial;
 }
 
 }  // namespace sparseloom::training

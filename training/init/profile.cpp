@@ -5,8 +5,6 @@
 #include "training/data/prefetcher.h"
 #include "training/data/values/ids.h"
 #include "training/io/storage/hash.h"
-#include "training/io/tables/partitions.h"
-#include "training/io/tables/paths.h"
 #include "training/io/values/date.h"
 #include "training/io/values/number.h"
 
@@ -109,13 +107,10 @@ std::string ColumnProfile::describe(int32_t value) const {
 
 Header read_header(const std::string& path, FileOptions options,
                    const std::vector<ColumnRequest>& known) {
-  const std::vector<std::filesystem::path> parts = input_files(path);
-  const auto filled = std::ranges::find_if(parts, [](auto& part) { return !is_empty(part); });
-  const std::string file = (filled == parts.end() ? parts.front() : *filled).string();
   options.wants_every_name = true;
-  Header header{file, open_part(file, options, known)->names()};
+  Header header{path, TableReader(path, options, known).names()};
   if (header.names.size() > kMaxColumns) {
-    throw UserError(file, ": has more than the limit of ", kMaxColumns, " columns");
+    throw UserError(path, ": has more than the limit of ", kMaxColumns, " columns");
   }
   return header;
 }

@@ -74,8 +74,14 @@ void Recipe::add_ids(const ColumnProfile& column, const ColumnRole& role, bool i
   if (role.brackets) {
     feature["brackets"] = true;
   }
+  if (!role.weights.empty()) {
+    feature["weights"] = role.weights;
+  }
   add_with_table(column.name, std::move(feature));
   Json& table = tables_[column.name];
+  if (!role.weights.empty()) {
+    table["combiner"] = "sqrtn";
+  }
   // Counting stops only when there are very many values.
   if (role.kind == ColumnRole::kId && rows_ >= 2 * kHashBuckets &&
       column.counted + column.missing < rows_ / 2) {

@@ -22,6 +22,7 @@ struct ColumnRole {
   std::string reason;     ///< why it is left out
   std::string doubt;      ///< what the user must settle before it is used
   std::string separator;  ///< of a bag; empty for lists
+  std::string weights;    ///< of a bag: the column that has them
   bool brackets = false;
   bool heavy_tailed = false;
   int64_t length = 0;     ///< of a vector

@@ -184,8 +184,16 @@ void Model::add_layer(const Node& config, const Schema& schema, Values& placehol
   layers_.push_back(std::move(layer));
 }
 
-Output Model::forward(const Prepared& prepared, bool training) {
+void Model::freeze() {
+  const at::NoGradGuard no_grad;
   parameters_.refresh();
+  is_frozen_ = true;
+}
+
+Output Model::forward(const Prepared& prepared, bool training) {
+  if (!is_frozen_) {
+    parameters_.refresh();
+  }
   Values values = inputs_.forward(prepared);
   const at::Tensor penalty = training ? inputs_.penalty(values, prepared.examples) : at::Tensor();
   Output output = run_layers(std::move(values), training);

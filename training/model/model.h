@@ -29,6 +29,8 @@ class Model {
   Inputs& inputs() { return inputs_; }
   const Inputs& inputs() const { return inputs_; }
   Output forward(const Prepared& prepared, bool training);
+  /// Promises that the weights stay as they are, so that threads may `infer` at once.
+  void freeze();
   /// A forward pass that records nothing.
   Output infer(const Examples& examples);
   /// The same, but autograd follows the output back to the vectors of these features.
@@ -81,6 +83,7 @@ class Model {
   Ranks ranks_;
   at::DeviceType device_type_;
   bool uses_bfloat16_;
+  bool is_frozen_ = false;
   Inputs inputs_;
   Parameters parameters_;
   std::vector<Layer> layers_;

@@ -84,13 +84,27 @@ const Retrieval& Predictor::retrieval_for(const char* command) const {
   return *retrieval;
 }
 
-Catalogue Predictor::catalogue_for(const Retrieval& retrieval, const Request& request) {
-  if (!catalogue_) {
-    catalogue_ = retrieval.catalogue(model_);
+std::shared_ptr<const Ranker> Predictor::whole_ranker(const Retrieval& retrieval, bool by_cosine) {
+  const std::scoped_lock lock(rankers_mutex_);
+  auto& [plain, of_directions] = rankers_;
+  if (!plain) {
+    plain = std::make_shared<Ranker>(retrieval.catalogue(model_));
   }
+  if (by_cosine && !of_directions) {
+    Catalogue items = plain->catalogue();
+    items.vectors = items.vectors / items.vectors.norm(2, 1, /*keepdim=*/true).clamp_min(1e-12);
+    of_directions = std::make_shared<Ranker>(std::move(items));
+  }
+  return by_cosine ? of_directions : plain;
+}
+
+std::shared_ptr<const Ranker> Predictor::ranker_for(const Retrieval& retrieval,
+                                                    const Request& request, bool by_cosine) {
+  std::shared_ptr<const Ranker> whole = whole_ranker(retrieval, by_cosine);
   if (request.candidates.empty()) {
-    return *catalogue_;
+    return whole;
   }
+  const Catalogue& all = whole->catalogue();
   const ItemNames names(encoder_, retrieval.item_feature());
   IdReader reader(encoder_.encoding()->spec, request.candidates, "--candidates", {names.columns()},
                   {}, request.encoding);
@@ -98,16 +112,16 @@ Catalogue Predictor::catalogue_for(const Retrieval& retrieval, const Request& re
   int64_t unknown = 0;
   while (const std::optional<IdRows> rows = reader.next()) {
     for (const int32_t item : names.find(rows->ids[0])) {
-      std::ranges::binary_search(catalogue_->candidates, item) ? listed.items.push_back(item)
-                                                               : void(++unknown);
+      std::ranges::binary_search(all.candidates, item) ? listed.items.push_back(item)
+                                                       : void(++unknown);
     }
   }
   if (listed.items.empty()) {
-    throw UserError("--candidates: ", request.candidates, " has no item that the run knows");
+    throw UserError("--candidates: ", request.candidates.name(), " has no item that the run knows");
   }
-  note_unknown(request.candidates, unknown, "which no list has");
+  note_unknown(request.candidates.name(), unknown, "which no list has");
   listed.close_as_set();
-  return {catalogue_->vectors, catalogue_->popularity, std::move(listed.items)};
+  return std::make_shared<Ranker>(Catalogue{all.vectors, all.popularity, std::move(listed.items)});
 }
 
 void Predictor::with_customers(const Retrieval& retrieval, const Request& request,
@@ -133,9 +147,8 @@ void Predictor::recommend(const Request& request) {
         "this run does not record which items its users have, so only loss.exclude is left out; "
         "train again to leave out all");
   }
-  const Catalogue catalogue = catalogue_for(retrieval, request);
-  const int64_t k = list_length(request, retrieval, catalogue);
-  const Ranker ranker(catalogue, k);
+  const auto ranker = ranker_for(retrieval, request, /*by_cosine=*/false);
+  const int64_t k = list_length(request, retrieval, ranker->catalogue());
   ListWriter writer(request, ItemNames(encoder_, retrieval.item_feature()));
   const ReadOptions options{.batch_size = std::clamp<int64_t>(kListedAtOnce / k, 1, 4096),
                             .finds_owned = !request.includes_seen};
@@ -143,7 +156,7 @@ void Predictor::recommend(const Request& request) {
     if (request.includes_seen) {
       asked.left_out = {.offsets = std::vector<int64_t>(batch.size + 1)};
     }
-    writer.write(ranker.best_or_popular(asked.vectors, asked.left_out, asked.is_stranger),
+    writer.write(ranker->best_or_popular(asked.vectors, asked.left_out, asked.is_stranger, k),
                  batch.copied);
   });
   writer.commit();
@@ -152,11 +165,9 @@ void Predictor::recommend(const Request& request) {
 void Predictor::similar(const Request& request) {
   const Retrieval& retrieval = retrieval_for("similar");
   check_output(request);
-  Catalogue catalogue = catalogue_for(retrieval, request);
-  catalogue.vectors =
-      catalogue.vectors / catalogue.vectors.norm(2, 1, /*keepdim=*/true).clamp_min(1e-12);
-  const int64_t k = list_length(request, retrieval, catalogue);
-  const Ranker ranker(catalogue, k);
+  const Catalogue& all = whole_ranker(retrieval, /*by_cosine=*/true)->catalogue();
+  const auto ranker = ranker_for(retrieval, request, /*by_cosine=*/true);
+  const int64_t k = list_length(request, retrieval, ranker->catalogue());
   const ItemNames names(encoder_, retrieval.item_feature());
   ListWriter writer(request, names);
   IdReader reader(encoder_.encoding()->spec, request.data, "--data", {names.columns()},
@@ -168,14 +179,13 @@ void Predictor::similar(const Request& request) {
     for (const int32_t item : names.find(rows->ids[0])) {
       selves.extend({&item, 1});
       selves.close();
-      is_unknown.push_back(!std::ranges::binary_search(catalogue_.value().candidates, item));
+      is_unknown.push_back(!std::ranges::binary_search(all.candidates, item));
     }
     unknown += std::ranges::count(is_unknown, true);
-    const at::Tensor vectors =
-        catalogue.vectors.index_select(0, at::tensor(selves.items).to(device_));
-    writer.write(ranker.best_or_popular(vectors, selves, is_unknown), rows->copied);
+    const at::Tensor vectors = all.vectors.index_select(0, at::tensor(selves.items).to(device_));
+    writer.write(ranker->best_or_popular(vectors, selves, is_unknown, k), rows->copied);
   }
-  note_unknown(request.data, unknown, "whose lists are the most popular items");
+  note_unknown(request.data.name(), unknown, "whose lists are the most popular items");
   writer.commit();
 }
 

@@ -36,7 +36,7 @@ std::vector<OutputColumn> output_columns(const Request& request,
   return columns;
 }
 
-Predictor Predictor::open(const RunFolder& folder, const std::string& device) {
+std::unique_ptr<Predictor> Predictor::open(const RunFolder& folder, const std::string& device) {
   const Node manifest = folder.read_manifest();
   if (!std::filesystem::exists(folder.model())) {
     throw UserError(folder.path.string(), " has no model yet; the first epoch ends with one");
@@ -44,9 +44,10 @@ Predictor Predictor::open(const RunFolder& folder, const std::string& device) {
   if (!std::filesystem::exists(folder.metrics()) && std::filesystem::exists(folder.history())) {
     note(folder.path.string() + " is not finished; using its best model so far");
   }
-  Predictor predictor(Node(manifest["config"].json()), folder.read_encoder(manifest),
-                      folder.as_in(manifest), choose_device(device, "--device"));
-  predictor.manifest_ = manifest;
+  auto predictor =
+      std::make_unique<Predictor>(Node(manifest["config"].json()), folder.read_encoder(manifest),
+                                  folder.as_in(manifest), choose_device(device, "--device"));
+  predictor->manifest_ = manifest;
   return predictor;
 }
 
@@ -60,10 +61,15 @@ Predictor::Predictor(const Node& config, Encoder encoder, RunFolder folder, at::
              {Purpose::kInference, device, folder_.path, ranks,
               StreamOptions{}.batch_size * ranks.size()}),
       objective_(make_objective(config, encoder_, model_)),
-      epoch_(load_weights(folder_, model_)) {}
+      epoch_(load_weights(folder_, model_)) {
+  model_.freeze();
+}
 
 void Predictor::with_rows(const Request& request, ReadOptions options,
                           c10::function_ref<void(const ExampleStream&)> use) const try {
+  if (request.data.empty()) {
+    throw UserError("--data must name a file");
+  }
   options.copy_columns = request.copy_columns;
   options.edges = request.edges;
   options.encoding = request.encoding;
@@ -98,25 +104,26 @@ void Predictor::with_rows(const Request& request, ReadOptions options,
                   " are too far from those of training");
 }
 
-bool Predictor::is_training_data(const std::string& path) const {
+bool Predictor::is_training_data(const Input& input) const {
   const std::string stored = manifest_["fingerprint"]["data.train"].text_or("");
-  return stored.substr(0, stored.find('-')) == digest_files({path});
+  return !input.rows && stored.substr(0, stored.find('-')) == digest_files(input.paths);
 }
 
 void Predictor::check_output(const Request& request) const {
-  if (!std::filesystem::exists(request.output)) {
+  const std::string& output = request.output.path;
+  if (output.empty() || !std::filesystem::exists(output)) {
     return;
   }
   const auto refuse_among = [&](const std::vector<std::filesystem::path>& files, const char* what) {
-    if (is_among(request.output, files)) {
-      throw UserError("--output: ", request.output, " is ", what, ", and would be overwritten");
+    if (is_among(output, files)) {
+      throw UserError("--output: ", output, " is ", what, ", and would be overwritten");
     }
   };
   refuse_among(folder_.files(), "a part of the run");
-  for (const std::string& input :
-       {request.data, request.edges, request.history, request.candidates}) {
-    if (!input.empty()) {
-      refuse_among(input_files(input), "an input");
+  for (const Input& input :
+       {request.data, Input(request.edges), request.history, request.candidates}) {
+    if (!input.rows) {
+      refuse_among(input_files(input.paths), "an input");
     }
   }
   const Node config = manifest_["config"];
@@ -168,7 +175,7 @@ void Predictor::predict(const Request& request) {
   writer.commit();
 }
 
-void Predictor::export_table(const std::string& name, const std::string& output,
+void Predictor::export_table(const std::string& name, const Destination& output,
                              bool as_int8) const {
   check_output({.output = output});
   Node::Names names;

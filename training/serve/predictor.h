@@ -7,17 +7,17 @@ namespace sparseloom::training {
 
 /// Rows to run a model on.
 struct Request {
-  std::string data;   ///< a file, folder or glob
+  Input data;
   std::string edges;  ///< for a graph; the training edges if empty
-  std::string output;
+  Destination output;
   std::vector<std::string> copy_columns;
   std::string encoding;  ///< that of the training files if empty
   std::string split;     ///< the rows to evaluate; see ReadOptions
 
   // For lists of items:
-  int64_t k = 0;           ///< the loss's own if 0
-  std::string history;     ///< a log of rows that follow those of the run's
-  std::string candidates;  ///< a file of the only items to list
+  int64_t k = 0;     ///< the loss's own if 0
+  Input history;     ///< a log of rows that follow those of the run's
+  Input candidates;  ///< the only items to list
   bool includes_seen = false;
 
   std::string side;  ///< "user" or "item", for vectors; by the file's columns if empty
@@ -27,10 +27,10 @@ struct Request {
 std::vector<OutputColumn> output_columns(const Request& request,
                                          const std::vector<OutputColumn>& own);
 
-/// A run's best model.
+/// A run's best model. In one process, any number of threads may use it at once.
 class Predictor {
  public:
-  static Predictor open(const RunFolder& folder, const std::string& device);
+  static std::unique_ptr<Predictor> open(const RunFolder& folder, const std::string& device);
   /// On several ranks, only a stream can be evaluated.
   Predictor(const Node& config, Encoder encoder, RunFolder folder, at::Device device,
             const Ranks& ranks = {});
@@ -45,19 +45,22 @@ class Predictor {
   void similar(const Request& request);
   /// A vector for each row's user, item or node.
   void embed(const Request& request);
-  void export_table(const std::string& name, const std::string& output, bool as_int8) const;
+  void export_table(const std::string& name, const Destination& output, bool as_int8) const;
 
  private:
   /// Calls `use` on the request's rows. Names the row for which the model gives no number.
   void with_rows(const Request& request, ReadOptions options,
                  c10::function_ref<void(const ExampleStream&)> use) const;
-  bool is_training_data(const std::string& path) const;
+  bool is_training_data(const Input& input) const;
   /// Refuses an output that would replace an input or a part of the run.
   void check_output(const Request& request) const;
   /// Refuses, in the name of `command`, a model that ranks no items or does not know their ids.
   const Retrieval& retrieval_for(const char* command) const;
-  /// With the request's candidates alone.
-  Catalogue catalogue_for(const Retrieval& retrieval, const Request& request);
+  /// Of all items, by their own vectors or by those of length 1. It is made once.
+  std::shared_ptr<const Ranker> whole_ranker(const Retrieval& retrieval, bool by_cosine);
+  /// The same with the request's candidates alone.
+  std::shared_ptr<const Ranker> ranker_for(const Retrieval& retrieval, const Request& request,
+                                           bool by_cosine);
   /// Calls `use` on the queries of each batch of the request's rows.
   void with_customers(const Retrieval& retrieval, const Request& request, ReadOptions options,
                       c10::function_ref<void(Customers&, Batch&)> use);
@@ -73,7 +76,8 @@ class Predictor {
   Model model_;
   std::unique_ptr<Objective> objective_;
   int64_t epoch_;
-  std::optional<Catalogue> catalogue_;  // once it is needed
+  std::mutex rankers_mutex_;
+  std::array<std::shared_ptr<const Ranker>, 2> rankers_;
 };
 
 }  // namespace sparseloom::training

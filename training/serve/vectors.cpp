@@ -60,18 +60,18 @@ Side Predictor::side_to_embed(const Retrieval& retrieval, const Request& request
   const auto user = column_among(of_users, spec, request.data, request.encoding);
   const auto item = column_among(of_items, spec, request.data, request.encoding);
   if (user && item) {
-    throw UserError("--data: ", request.data, " could be of users, by ", quote(*user),
+    throw UserError("--data: ", request.data.name(), " could be of users, by ", quote(*user),
                     ", or of items, by ", quote(*item), "; pass --of user or --of item");
   }
   if (!user && !item) {
-    throw UserError("--data: ", request.data, " has no column ", quote(of_users.at(0)), " or ",
-                    quote(of_items[0]));
+    throw UserError("--data: ", request.data.name(), " has no column ", quote(of_users.at(0)),
+                    " or ", quote(of_items[0]));
   }
   return user ? Side::kUser : Side::kItem;
 }
 
 void Predictor::embed_items(const Retrieval& retrieval, const Request& request) {
-  const Catalogue catalogue = catalogue_for(retrieval, request);
+  const Catalogue& catalogue = whole_ranker(retrieval, /*by_cosine=*/false)->catalogue();
   const ItemNames names(encoder_, retrieval.item_feature());
   VectorWriter writer(request, catalogue.vectors.size(1));
   IdReader reader(encoder_.encoding()->spec, request.data, "--data", {names.columns()},
@@ -84,7 +84,7 @@ void Predictor::embed_items(const Retrieval& retrieval, const Request& request) 
                  std::move(rows->copied));
   }
   if (unknown > 0) {
-    note(concat(request.data, ": ", unknown, " of its items are new, and share one vector"));
+    note(concat(request.data.name(), ": ", unknown, " of its items are new, and share one vector"));
   }
   writer.commit();
 }

@@ -42,6 +42,6 @@ InterruptGuard::~InterruptGuard() {
   interrupted = false;
 }
 
-bool InterruptGuard::was_interrupted() { return interrupted; }
+bool InterruptGuard::was_interrupted() { return interrupted || Console::current().wants_stop(); }
 
 }  // namespace sparseloom::training

@@ -2,13 +2,10 @@
 #pragma once
 
 #include <csignal>
-#include <stdexcept>
+
+#include "training/config/console.h"
 
 namespace sparseloom::training {
-
-struct Interrupted : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 /// Without this call, nothing below touches a handler.
 void take_over_signals();
@@ -24,6 +21,7 @@ class InterruptGuard {
   InterruptGuard& operator=(const InterruptGuard&) = delete;
   ~InterruptGuard();
 
+  /// By a signal, or through the console.
   static bool was_interrupted();
 
  private:

@@ -28,7 +28,7 @@ std::string monitored_metric(const Node& config, const Objective& objective) {
 }
 
 Loop::Loop(const Node& config, const Encoder& encoder, const Splits& splits, RunFolder folder,
-           at::Device device, Ranks ranks, bool resumes)
+           at::Device device, Ranks ranks, bool resumes, const std::optional<FormerRun>& former)
     : settings_(config),
       splits_(splits),
       folder_(std::move(folder)),
@@ -41,24 +41,28 @@ Loop::Loop(const Node& config, const Encoder& encoder, const Splits& splits, Run
       monitored_(monitored_metric(config, *objective_)),
       learning_rate_(optim::learning_rate_of(read_optimizer(config["optimizer"]))),
       batches_per_epoch_(splits.batches_per_epoch(settings_.batch_size)),
-      progress_(splits.rows_per_epoch(), settings_.epochs) {
+      progress_(splits.rows_per_epoch(), settings_.last_epoch) {
   if (resumes) {
     position_ = load_checkpoint(folder_, model_);
   }
   if (position_.step == 0) {
     load_pretrained(config, encoder, model_);
+    if (former) {
+      seed_generator(at::kCPU, settings_.seed, Draw::kInitialValues);
+      former->load_into(model_, config, encoder);
+    }
   }
   unseen_rows_.emplace(model_, *objective_, encoder.schema(), splits);
   if (const Embedding& tables = model_.inputs().embedding(); tables && ranks_.size() > 1) {
     progress_.print(tables->plan());
   }
-  if (config["train"]["patience"] && splits.rows(Split::kValid) == 0) {
+  if (config["train"]["patience"] && !config["train"]["refit"] && splits.rows(Split::kValid) == 0) {
     note("train.patience has no effect without validation rows; set data.valid");
   }
 }
 
 bool Loop::is_done() const {
-  return position_.epoch >= settings_.epochs || position_.step >= settings_.max_steps ||
+  return position_.epoch >= settings_.last_epoch || position_.step >= settings_.max_steps ||
          position_.epoch - position_.best_epoch >= settings_.patience;
 }
 
@@ -206,7 +210,7 @@ void Loop::close_epoch(double seconds, int64_t rows) {
 
   if (seconds >= 0.1 || record.epoch % ((settings_.epochs - 1) / kPrintedEpochs + 1) == 0) {
     progress_.print(concat(
-        "epoch ", record.epoch, "/", settings_.epochs, "  loss ", format_fixed(record.loss, 4),
+        "epoch ", record.epoch, "/", settings_.last_epoch, "  loss ", format_fixed(record.loss, 4),
         record.valid ? "  valid " + record.valid->summary(/*with_baselines=*/false) : "", "  ",
         format_count(std::llround(record.rows_per_second)), " rows/s"));
   }

@@ -2,6 +2,7 @@
 
 #include "training/model/objectives/objective.h"
 #include "training/train/checkpoints.h"
+#include "training/train/former_run.h"
 #include "training/train/randomness.h"
 #include "training/train/report/history.h"
 #include "training/train/report/progress.h"
@@ -14,9 +15,10 @@ namespace sparseloom::training {
 /// all take the same decisions.
 class Loop {
  public:
-  /// Builds the model, which takes the state of the folder's checkpoint if it `resumes`.
+  /// Builds the model, which takes the state of the folder's checkpoint if it `resumes`, and else
+  /// that of a `former` run.
   Loop(const Node& config, const Encoder& encoder, const Splits& splits, RunFolder folder,
-       at::Device device, Ranks ranks, bool resumes);
+       at::Device device, Ranks ranks, bool resumes, const std::optional<FormerRun>& former);
 
   /// Trains to the end, leaving the best epoch's weights in the folder. Returns all epochs'
   /// records on the leader.

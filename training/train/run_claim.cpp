@@ -24,6 +24,9 @@ Node fixed_part(const Node& config, const Fingerprint& fingerprint, bool is_form
   for (const std::string& key : kResumableKeys) {
     fixed["train"].erase(key);
   }
+  if (config["train"]["refit"].is_number()) {
+    fixed["train"]["refit"] = true;
+  }
   for (const Node& table : config["tables"].members()) {
     for (const std::string& key : table.is_object() ? kPlacementKeys : Node::Names()) {
       fixed["tables"][table.key()].erase(key);
@@ -87,7 +90,7 @@ RunClaim::RunClaim(RunFolder folder, Start start, Node config, Fingerprint finge
   continues_ = has_finished || has_checkpoint;
   const Node before = folder_.read_manifest()["config"]["train"];
   is_finished_ = has_finished &&
-                 std::ranges::all_of(Node::Names{"epochs", "max_steps", "patience"},
+                 std::ranges::all_of(Node::Names{"epochs", "max_steps", "patience", "refit"},
                                      [&](const std::string& key) {
                                        return before[key].dump() == config_["train"][key].dump();
                                      });
@@ -150,8 +153,9 @@ std::string RunClaim::id(const Encoder& encoder) const {
 }
 
 void RunClaim::begin(const Encoder& encoder) {
+  const bool is_format_1 = continues_ && !folder_.read_manifest()["id"];
   Json manifest = {{"version", 1}};
-  if (!encoder.schema().is_format_1) {
+  if (!is_format_1) {
     manifest = {{"version", kRunVersion}, {"id", id(encoder)}, {"encoder", encoder.identity()}};
   }
   manifest.update({{"fingerprint", fingerprint_}, {"config", config_.json()}});
@@ -170,7 +174,7 @@ void RunClaim::begin(const Encoder& encoder) {
     }
   }
   folder_.write(folder_.manifest(), manifest_.dump(2) + "\n");
-  if (!encoder.schema().is_format_1) {
+  if (!is_format_1) {
     Draft draft = folder_.draft(folder_.encoder());
     encoder.save(draft.path());
     draft.commit();

@@ -34,10 +34,12 @@ double Schedule::factor(int64_t step, int64_t total_steps) const {
 Settings::Settings(const Node& config) : schedule(config["train"]["schedule"]) {
   config.allow_keys(
       {"$schema", "version", "data", "tables", "features", "model", "loss", "optimizer", "train"});
-  const Node train = config["train"].allow_keys(
-      {"batch_size", "seed", "shuffle", "monitor", "clip_norm", "schedule", "precision"},
-      kResumableKeys);
+  const Node train =
+      config["train"].allow_keys({"batch_size", "seed", "shuffle", "monitor", "clip_norm",
+                                  "schedule", "precision", "from", "refit"},
+                                 kResumableKeys);
   epochs = train["epochs"].integer_or(10, 1, 1'000'000);
+  last_epoch = train["refit"].is_number() ? train["refit"].integer(1, epochs) : epochs;
   max_steps = train["max_steps"].integer_or(Node::kMaxInteger, 1);
   batch_size = train["batch_size"].integer_or(256, 1, 1 << 24);
   seed = train["seed"].integer_or(0, 0);

@@ -27,6 +27,7 @@ struct Settings {
   explicit Settings(const Node& config);
 
   int64_t epochs;
+  int64_t last_epoch;  ///< a refit stops early, on the schedule of all the epochs
   int64_t max_steps;
   int64_t batch_size;
   uint64_t seed;

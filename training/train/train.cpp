@@ -4,9 +4,9 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
 
-#include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "training/config/console.h"
 #include "training/serve/predictor.h"
 #include "training/train/check.h"
 #include "training/train/loop.h"
@@ -44,7 +44,8 @@ std::shared_ptr<const Encoding> learned_before(const RunFolder& folder) {
 
 /// The leader encodes the rows, so there is one vocabulary. The others open its cache.
 Dataset open_dataset(const Node& config, const RunFolder& folder,
-                     const std::optional<RunClaim>& claim, const Ranks& ranks) {
+                     const std::optional<RunClaim>& claim, const std::optional<FormerRun>& former,
+                     const Ranks& ranks) {
   const Task task = task_of(config);
   if (!claim) {
     const auto fingerprint = leaders_json(ranks, {}).json().get<Fingerprint>();
@@ -53,7 +54,8 @@ Dataset open_dataset(const Node& config, const RunFolder& folder,
   const CacheRole role = ranks.size() > 1 ? CacheRole::kWriter : CacheRole::kAlone;
   Dataset dataset(config, task,
                   CacheOptions{folder.cache(), claim->fingerprint(), role,
-                               claim->continues() ? learned_before(folder) : nullptr});
+                               claim->continues() ? learned_before(folder) : nullptr,
+                               former ? former->encoder().encoding() : nullptr});
   const Node expected = claim->continues() ? folder.read_manifest()["encoder"] : Node();
   if (expected && expected.text() != dataset.encoder().identity()) {
     throw UserError("cannot resume: ", folder.encoder().string(),
@@ -77,13 +79,17 @@ std::string finished_metrics(const RunFolder& folder) {
 
 /// Evaluates the saved model as `eval` would, and writes the report and the metrics.
 std::string finish_run(const Node& config, const RunFolder& folder, const Splits& splits,
-                       const std::vector<Node>& history, Predictor predictor, const Ranks& ranks) {
+                       const std::vector<Node>& history, Predictor&& predictor, const Ranks& ranks,
+                       const Node& earlier) {
   Results results;
   Json metrics = Json::object();
+  if (earlier["valid"]) {
+    metrics["valid"] = earlier["valid"].json();
+  }
   for (const auto& [name, split] : {std::pair{"valid", Split::kValid}, {"test", Split::kTest}}) {
     if (splits.rows(split) > 0) {
       const Evaluation evaluation = predictor.evaluate(splits.stream(split));
-      std::cerr << concat(name, " at epoch ", predictor.epoch(), ": ", evaluation.summary(), "\n");
+      say(concat(name, " at epoch ", predictor.epoch(), ": ", evaluation.summary(), "\n"));
       metrics[name] = evaluation.json();
       results.emplace_back(name, evaluation);
     }
@@ -95,13 +101,14 @@ std::string finish_run(const Node& config, const RunFolder& folder, const Splits
   const std::string title = std::filesystem::weakly_canonical(folder.path).filename().string();
   folder.write(folder.report(), report_page(title, config, history, predictor.epoch(), results));
   folder.write(folder.metrics(), text);
-  std::cerr << "saved in " + folder.path.string() + "\n";
+  say("saved in " + folder.path.string() + "\n");
   return text;
 }
 
 }  // namespace
 
-std::string train(const Node& config, RunFolder folder, Start start, const Ranks& ranks) {
+std::string train(const Node& config, RunFolder folder, Start start, const Ranks& ranks,
+                  const Node& earlier) {
   const Settings settings(config);
   const at::Device device = configured_device(config, ranks.local_rank());
   const c10::DeviceGuard on_device(device);
@@ -121,8 +128,23 @@ std::string train(const Node& config, RunFolder folder, Start start, const Ranks
 
   folder.remember_access();
   std::optional<RunClaim> claim;
+  std::optional<FormerRun> former;
+  const Node from = config["train"]["from"];
+  // With a checkpoint of its own, a run needs the former one no longer.
+  const bool goes_on =
+      from && start == Start::kResume &&
+      std::ranges::any_of(folder.checkpoints(), [](auto& file) { return exists(file); });
+  if (from && !goes_on) {
+    former.emplace(config, folder);
+  }
   if (ranks.is_leader()) {
-    claim.emplace(folder, start, config, data_fingerprint(config, task_of(config)));
+    Fingerprint fingerprint = data_fingerprint(config, task_of(config));
+    if (from) {
+      fingerprint[from.path()] =
+          former ? former->digest()
+                 : folder.read_manifest()["fingerprint"][from.path()].text_or("none");
+    }
+    claim.emplace(folder, start, config, std::move(fingerprint));
   }
   std::string finished =
       ranks.from_leader(claim && claim->is_finished() ? finished_metrics(folder) : "");
@@ -130,16 +152,17 @@ std::string train(const Node& config, RunFolder folder, Start start, const Ranks
     note(folder.path.string() + " is already finished; raise train.epochs to train further");
     return finished;
   }
-  const Dataset dataset = open_dataset(config, folder, claim, ranks);
+  const Dataset dataset = open_dataset(config, folder, claim, former, ranks);
   check_model(config, dataset, ranks);
   folder.id = ranks.from_leader(claim ? claim->id(dataset.encoder()) : "");
   const Splits splits(dataset, device, ranks);
 
   std::vector<Node> history;
   {
-    Loop loop(config, dataset.encoder(), splits, folder, device, ranks, start == Start::kResume);
-    std::cerr << concat(describe_rows(dataset), ", on ", device,
-                        ranks.size() > 1 ? concat(" and ", ranks.size(), " ranks") : "", "\n");
+    Loop loop(config, dataset.encoder(), splits, folder, device, ranks, start == Start::kResume,
+              former);
+    say(concat(describe_rows(dataset), ", on ", device,
+               ranks.size() > 1 ? concat(" and ", ranks.size(), " ranks") : "", "\n"));
     if (claim) {
       claim->begin(dataset.encoder());
     }
@@ -150,7 +173,7 @@ std::string train(const Node& config, RunFolder folder, Start start, const Ranks
     claim->finish();
   }
   return finish_run(config, folder, splits, history,
-                    Predictor(config, dataset.encoder(), folder, device, ranks), ranks);
+                    Predictor(config, dataset.encoder(), folder, device, ranks), ranks, earlier);
 }
 
 std::string verdict_on(const std::string& metrics, const Node& config) {

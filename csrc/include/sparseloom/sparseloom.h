@@ -1,4 +1,4 @@
-// The whole public interface.
+// The whole interface of the library. That of a trained run is in run.h.
 #pragma once
 
 #include <sparseloom/activations.h>

@@ -24,7 +24,7 @@ double start_of_latest(const ClickFile& clicks, double share) {
     int64_t total = 0;
     clicks.for_each([&](const Click& click) {
       const uint64_t digit = (sortable(click.time) ^ found) >> shift;
-      if (click.split == Split::kTrain && digit < counts.size()) {
+      if (click.split == Split::kTrain && !click.is_former && digit < counts.size()) {
         ++counts[digit];
         ++total;
       }
@@ -80,9 +80,10 @@ void HoldOut::drop_repeats(std::vector<Click>& clicks) {
     return std::pair(clicks[at].item, log_.is_ordered ? clicks[at].time : 0);
   };
   std::vector<int32_t> order = positions_between(0, std::ssize(clicks));
-  std::ranges::stable_sort(order, {}, key);
+  std::ranges::stable_sort(order, {},
+                           [&](int32_t at) { return std::pair(key(at), !clicks[at].is_former); });
   for (size_t i = 1; i < order.size(); ++i) {
-    if (key(order[i]) == key(order[i - 1])) {
+    if (key(order[i]) == key(order[i - 1]) && !clicks[order[i]].is_former) {
       clicks[order[i]].split = kNoSplit;
     }
   }
@@ -94,9 +95,11 @@ void HoldOut::take_last(std::span<Click>& training, int64_t count, Split split) 
   if (count == 0 || training.size() < 2) {
     return;
   }
-  size_t kept = std::max<int64_t>(std::ssize(training) - count, 1);
+  // An earlier run may have trained on its rows.
+  const int64_t least = std::max<int64_t>(std::ranges::count(training, true, &Click::is_former), 1);
+  int64_t kept = std::max<int64_t>(std::ssize(training) - count, least);
   // A view, a cart and a purchase of one item go together.
-  while (kept > 1 && training[kept - 1].item == training[kept].item) {
+  while (kept > least && training[kept - 1].item == training[kept].item) {
     --kept;
   }
   for (Click& click : training.subspan(kept)) {
@@ -106,9 +109,13 @@ void HoldOut::take_last(std::span<Click>& training, int64_t count, Split split) 
 }
 
 void HoldOut::assign(std::string_view user, std::vector<Click>& clicks) {
+  if (!clicks.empty() && clicks[0].is_former) {
+    outdated_ += static_cast<int64_t>(std::erase_if(
+        clicks, [last = clicks[0].time](const Click& click) { return click.time < last; }));
+  }
   if (!log_.is_ordered) {
-    std::ranges::sort(clicks, {}, [key = hash_bytes(user, spec_.seed)](const Click& click) {
-      return mix_bits(key + click.item);
+    std::ranges::stable_sort(clicks, {}, [key = hash_bytes(user, spec_.seed)](const Click& click) {
+      return std::pair(!click.is_former, mix_bits(key + click.item));
     });
   }
   sort_by_time(clicks);
@@ -119,7 +126,8 @@ void HoldOut::assign(std::string_view user, std::vector<Click>& clicks) {
   const auto rows = static_cast<double>(training.size());
   if (spec_.split_by_time) {
     for (Click& click : training) {
-      click.split = click.time >= first_time_[2]   ? Split::kTest
+      click.split = click.is_former                ? Split::kTrain
+                    : click.time >= first_time_[2] ? Split::kTest
                     : click.time >= first_time_[1] ? Split::kValid
                                                    : Split::kTrain;
     }
@@ -138,6 +146,10 @@ void HoldOut::assign(std::string_view user, std::vector<Click>& clicks) {
                     kSplitNames[static_cast<size_t>(early->split)], " row, so the model would see ",
                     "the future; hold out each user's latest rows",
                     spec_.time_column.empty() ? "" : ", or remove data.time");
+  }
+  for (Click& click : clicks) {
+    click.split =
+        spec_.trains_on_valid && click.split == Split::kValid ? Split::kTrain : click.split;
   }
 }
 

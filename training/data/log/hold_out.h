@@ -13,6 +13,7 @@ class HoldOut {
   /// Orders one user's clicks, drops those that say nothing new, and gives each its split.
   void assign(std::string_view user, std::vector<Click>& clicks);
   int64_t dropped() const { return dropped_; }
+  int64_t outdated() const { return outdated_; }
 
  private:
   void drop_repeats(std::vector<Click>& clicks);
@@ -24,6 +25,7 @@ class HoldOut {
   bool holds_out_last_;
   std::array<double, 3> first_time_ = {-INFINITY, INFINITY, INFINITY};
   int64_t dropped_ = 0;
+  int64_t outdated_ = 0;
 };
 
 }  // namespace sparseloom::training

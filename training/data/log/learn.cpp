@@ -30,10 +30,31 @@ std::vector<int32_t> number_in_order(Vocabulary seen, const Vocabulary& listed, 
   return numbers;
 }
 
-void read_timelines(Encoding& encoding, const Vocabulary& listed_users,
+void add_former_rows(const Log& former, ClickReader& reader) {
+  for (size_t index = 0; index < former.timelines.chunks(); ++index) {
+    const Timelines::Chunk chunk = former.timelines.read(index);
+    std::vector<Click> clicks;
+    for (int32_t user = chunk.first_user; user < chunk.end_user(); ++user) {
+      const Timeline timeline = chunk[user];
+      for (const int32_t item : timeline.items) {
+        clicks.push_back({timeline.last_time, reader.users.add(former.users.ids[user]),
+                          reader.items.add(former.items.ids[item]), Split::kTrain,
+                          /*is_former=*/true});
+      }
+    }
+    reader.clicks.add(clicks);
+  }
+}
+
+void read_timelines(Encoding& encoding, const Encoding* former, const Vocabulary& listed_users,
                     const Vocabulary& listed_items, const std::filesystem::path& folder, Log& log) {
   const DataSpec& spec = encoding.spec;
-  ClickReader reader{spec, QuantityReader(spec.spelling), ClickFile(folder)};
+  const auto conventions = former != nullptr ? std::optional(encoding.conventions) : std::nullopt;
+  ClickReader reader{spec, QuantityReader(spec.spelling, conventions, encoding.clock),
+                     ClickFile(folder)};
+  if (former != nullptr) {
+    add_former_rows(*former->log, reader);
+  }
   reader.read(spec.splits[0].files, FileRole::kTraining, Split::kTrain);
   HoldOut hold_out(reader);
   encoding.conventions = reader.quantities.conventions();
@@ -63,6 +84,10 @@ void read_timelines(Encoding& encoding, const Vocabulary& listed_users,
     log.timelines.add(clicks);
   });
   log.timelines.flush();
+  if (hold_out.outdated() > 0) {
+    note_skipped(spec.splits[0].files[0], hold_out.outdated(), "row",
+                 "from before their user's last one in train.from");
+  }
   if (hold_out.dropped() > 0) {
     note_skipped(spec.splits[0].files[0], hold_out.dropped(), "row",
                  parties.is_ordered ? "with the user, item and time of an earlier one"
@@ -79,10 +104,10 @@ void check_splits(const DataSpec& spec, const Log& log) {
     throw UserError(key,
                     ": no user has two training rows, so nothing shows which items go together");
   }
-  if (log.rows[1] == 0 && !spec.log.value().valid_from.empty()) {
+  if (log.rows[1] == 0 && !spec.trains_on_valid && !spec.log.value().valid_from.empty()) {
     throw UserError(key, ": no row is as late as ", quote(spec.log->valid_from));
   }
-  for (const size_t split : {1, 2}) {
+  for (size_t split = spec.trains_on_valid ? 2 : 1; split < 3; ++split) {
     if (const auto& files = spec.splits[split].files; !files.empty() && log.rows[split] == 0) {
       throw UserError("data.", kSplitNames[split], ": ", files[0],
                       " has no rows that the log lacks");
@@ -92,12 +117,12 @@ void check_splits(const DataSpec& spec, const Log& log) {
 
 }  // namespace
 
-void learn_log(Encoding& encoding, const std::filesystem::path& folder) {
+void learn_log(Encoding& encoding, const Encoding* former, const std::filesystem::path& folder) {
   const DataSpec& spec = encoding.spec;
   const auto log = std::make_shared<Log>();
   const Vocabulary listed_users = listed_ids(spec, Side::kUser);
   const Vocabulary listed_items = listed_ids(spec, Side::kItem);
-  read_timelines(encoding, listed_users, listed_items, folder, *log);
+  read_timelines(encoding, former, listed_users, listed_items, folder, *log);
   if (const auto& files = spec.splits[2].files; !files.empty()) {
     if (log->rows[2] > 0) {
       throw UserError("data.test: the column in data.split already marks test rows; remove one of ",
@@ -110,7 +135,7 @@ void learn_log(Encoding& encoding, const std::filesystem::path& folder) {
   check_splits(spec, *log);
 
   Sightings sightings{std::vector<Vocabulary>(spec.tables.size()), ClassFinder(spec.label.task)};
-  Learner learner(encoding);
+  Learner learner(encoding, former);
   Attributes users(encoding, Side::kUser, log->users, listed_users, sightings, learner);
   Attributes items(encoding, Side::kItem, log->items, listed_items, sightings, learner);
   learner.finish(std::move(sightings));

@@ -5,7 +5,7 @@
 namespace sparseloom::training {
 
 /// Reads the files of a log, and fills in the encoding. Its rows stay in a nameless file in
-/// `folder`.
-void learn_log(Encoding& encoding, const std::filesystem::path& folder);
+/// `folder`. Those of a `former` log come before them.
+void learn_log(Encoding& encoding, const Encoding* former, const std::filesystem::path& folder);
 
 }  // namespace sparseloom::training

@@ -18,6 +18,11 @@ int64_t queries_in_a_batch(const Encoding& encoding) {
   return std::clamp<int64_t>(kMostAttentionEntries / (length * length / 2 + 1), 1, kMostQueries);
 }
 
+/// Rows that are in memory stay there.
+std::filesystem::path scratch_folder_for(const Input& input) {
+  return input.rows ? "" : std::filesystem::temp_directory_path();
+}
+
 /// Collects the queries of a batch, with what it takes to make and score their lists.
 class Queries {
  public:
@@ -109,39 +114,40 @@ BatchSource further_batches(const std::shared_ptr<const Encoding>& encoding,
                     });
 }
 
-BatchSource labelled_batches(const std::shared_ptr<const Encoding>& encoding,
-                             const std::string& path, const ReadOptions& options) {
+BatchSource labelled_batches(const std::shared_ptr<const Encoding>& encoding, const Input& input,
+                             const ReadOptions& options) {
   const Log& log = *encoding->log;
   const StreamOptions stream{.pin_memory = options.pin_memory};
   if (options.is_training_data) {
     const bool has_test_rows = log.rows[2] > log.test.rows;
     const Split split = options.split.value_or(has_test_rows ? Split::kTest : Split::kValid);
     if (split == Split::kTrain || (split == Split::kTest ? !has_test_rows : log.rows[1] == 0)) {
-      throw UserError(path, ": is the run's own log, and has no held-out ",
+      throw UserError(input.name(), ": is the run's own log, and has no held-out ",
                       kSplitNames[static_cast<size_t>(split)], " rows to score");
     }
     return held_out_batches(encoding, split, stream);
   }
   if (options.split && encoding->spec.split_column.empty()) {
-    throw UserError("--split: ", path, " has no split column, and the run drew no split from it");
+    throw UserError("--split: ", input.name(),
+                    " has no split column, and the run drew no split from it");
   }
-  const auto rows = std::make_shared<FurtherRows>(read_further_rows(
-      *encoding, log, {path}, FileRole::kNew, options.split.value_or(Split::kTest),
-      options.encoding, std::filesystem::temp_directory_path()));
+  const auto rows = std::make_shared<FurtherRows>(
+      read_further_rows(*encoding, log, input, FileRole::kNew, options.split.value_or(Split::kTest),
+                        options.encoding, scratch_folder_for(input)));
   if (rows->rows == 0) {
-    throw UserError(path, ": has no rows to evaluate");
+    throw UserError(input.name(), ": has no rows to evaluate");
   }
-  check_are_later(*rows, log, path);
+  check_are_later(*rows, log, input.name());
   return further_batches(encoding, rows, stream);
 }
 
 /// A query for each row of a file of users.
 class RequestedBatches {
  public:
-  RequestedBatches(const std::shared_ptr<const Encoding>& encoding, const std::string& path,
+  RequestedBatches(const std::shared_ptr<const Encoding>& encoding, const Input& input,
                    const ReadOptions& options)
       : encoding_(encoding),
-        path_(path),
+        path_(input.name()),
         batch_size_(std::min(options.batch_size, queries_in_a_batch(*encoding))),
         queries_(encoding, options.pin_memory) {
     const LogSpec& spec = encoding->spec.log.value();
@@ -149,12 +155,12 @@ class RequestedBatches {
     if (options.reads_item) {
       columns.push_back({spec.items.column, spec.items.key});
     }
-    reader_ = std::make_shared<IdReader>(encoding->spec, path, "--data", columns,
+    reader_ = std::make_shared<IdReader>(encoding->spec, input, "--data", columns,
                                          options.copy_columns, options.encoding);
     if (!options.history.empty()) {
-      fresh_ = read_further_rows(*encoding, *encoding->log, {options.history}, FileRole::kNew, {},
-                                 options.encoding, std::filesystem::temp_directory_path());
-      note_unknown_items(options.history);
+      fresh_ = read_further_rows(*encoding, *encoding->log, options.history, FileRole::kNew, {},
+                                 options.encoding, scratch_folder_for(options.history));
+      note_unknown_items(options.history.name());
     }
   }
 
@@ -185,7 +191,7 @@ class RequestedBatches {
   }
 
  private:
-  void note_unknown_items(const std::string& path) const {
+  void note_unknown_items(const std::string& name) const {
     int64_t unknown = 0;
     for (size_t chunk = 0; chunk < fresh_.timelines.chunks(); ++chunk) {
       unknown += std::ranges::count_if(fresh_.timelines.read(chunk).lists.items, [&](int32_t item) {
@@ -193,7 +199,7 @@ class RequestedBatches {
       });
     }
     if (unknown > 0) {
-      note_skipped(path, unknown, "row", "with an item that the run does not have");
+      note_skipped(name, unknown, "row", "with an item that the run does not have");
     }
   }
 
@@ -231,10 +237,10 @@ BatchSource held_out_batches(const std::shared_ptr<const Encoding>& encoding, Sp
   });
 }
 
-BatchSource file_batches(const std::shared_ptr<const Encoding>& encoding, const std::string& path,
+BatchSource file_batches(const std::shared_ptr<const Encoding>& encoding, const Input& input,
                          const ReadOptions& options) {
-  return options.labels ? labelled_batches(encoding, path, options)
-                        : RequestedBatches(encoding, path, options);
+  return options.labels ? labelled_batches(encoding, input, options)
+                        : RequestedBatches(encoding, input, options);
 }
 
 BatchSource item_batches(const std::shared_ptr<const Encoding>& encoding, bool pinned) {

@@ -14,7 +14,7 @@ BatchSource held_out_batches(const std::shared_ptr<const Encoding>& encoding, Sp
                              const StreamOptions& options);
 
 /// With labels, a query for each user of the file, who wants its items; else one for each row.
-BatchSource file_batches(const std::shared_ptr<const Encoding>& encoding, const std::string& path,
+BatchSource file_batches(const std::shared_ptr<const Encoding>& encoding, const Input& input,
                          const ReadOptions& options);
 
 BatchSource item_batches(const std::shared_ptr<const Encoding>& encoding, bool pinned);

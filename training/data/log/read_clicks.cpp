@@ -38,11 +38,12 @@ Split split_of(const Block& block, size_t row, const DataSpec& spec, FileRole ro
 
 }  // namespace
 
-void ClickReader::read(const std::vector<std::string>& paths, FileRole role, Split split,
+void ClickReader::read(const Input& input, FileRole role, Split split,
                        const std::string& encoding) {
-  TableReader reader(paths, spec.file_options(encoding), click_columns(spec, role));
+  TableReader reader(input, spec.file_options(encoding), click_columns(spec, role));
   int64_t nameless = 0, unsplit = 0;
-  for (Prefetcher<Block> blocks([&] { return reader.next(); }); auto block = blocks.next();) {
+  for (Prefetcher<Block> blocks([&] { return reader.next(); }, input.is_long());
+       auto block = blocks.next();) {
     clear_missing_in(spec.spelling, *block);
     for (const size_t column : {kUser, kItem}) {
       if (block->columns[column].is_list) {
@@ -74,7 +75,7 @@ void ClickReader::read(const std::vector<std::string>& paths, FileRole role, Spl
   for (const auto& [count, which] :
        {std::pair{nameless, "with no user or no item"}, {unsplit, "in no split"}}) {
     if (count > 0) {
-      note_skipped(paths.front(), count, "row", which);
+      note_skipped(input.name(), count, "row", which);
     }
   }
 }
@@ -85,14 +86,14 @@ void sort_by_time(std::vector<Click>& clicks) {
   });
 }
 
-FurtherRows read_further_rows(const Encoding& encoding, const Log& log,
-                              const std::vector<std::string>& paths, FileRole role,
-                              std::optional<Split> only, const std::string& text_encoding,
+FurtherRows read_further_rows(const Encoding& encoding, const Log& log, const Input& input,
+                              FileRole role, std::optional<Split> only,
+                              const std::string& text_encoding,
                               const std::filesystem::path& folder) {
   const DataSpec& spec = encoding.spec;
   ClickReader reader{spec, QuantityReader(spec.spelling, encoding.conventions, encoding.clock),
                      ClickFile(folder)};
-  reader.read(paths, role, only.value_or(Split::kTest), text_encoding);
+  reader.read(input, role, only.value_or(Split::kTest), text_encoding);
   std::vector<int32_t> items(reader.items.size());
   for (int32_t item = 0; item < reader.items.size(); ++item) {
     const int32_t own = log.items.find(reader.items[item]);

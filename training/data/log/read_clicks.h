@@ -17,8 +17,7 @@ struct ClickReader {
 
   /// A row has the given split, unless the role lets the split column say otherwise. Only a new
   /// file may lack the time column.
-  void read(const std::vector<std::string>& paths, FileRole role, Split split,
-            const std::string& encoding = "");
+  void read(const Input& input, FileRole role, Split split, const std::string& encoding = "");
 };
 
 /// Puts a user's clicks in order of time, where they have one. Equal times keep their order
@@ -26,9 +25,9 @@ struct ClickReader {
 void sort_by_time(std::vector<Click>& clicks);
 
 /// With `only`, a file that has the split column gives the rows of that split.
-FurtherRows read_further_rows(const Encoding& encoding, const Log& log,
-                              const std::vector<std::string>& paths, FileRole role,
-                              std::optional<Split> only, const std::string& text_encoding,
+FurtherRows read_further_rows(const Encoding& encoding, const Log& log, const Input& input,
+                              FileRole role, std::optional<Split> only,
+                              const std::string& text_encoding,
                               const std::filesystem::path& folder);
 
 /// Refuses rows to be scored that are earlier than a row of the same user's history.

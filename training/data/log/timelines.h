@@ -16,6 +16,7 @@ struct Click {
   int32_t user = 0;
   int32_t item = 0;
   Split split = Split::kTrain;
+  bool is_former = false;  ///< from an earlier run, which kept only its user's last time
 };
 
 /// Views of one user's items, the earliest first.

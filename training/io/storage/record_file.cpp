@@ -1,6 +1,7 @@
 #include "training/io/storage/record_file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/sendfile.h>
 #include <unistd.h>
 
@@ -42,7 +43,8 @@ RecordFile::RecordFile(int descriptor, std::string name)
 
 RecordFile RecordFile::create(const fs::path& folder) {
   const std::string name = "a new file in " + folder.string();
-  int descriptor = ::open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
+  int descriptor = folder.empty() ? memfd_create("sparseloom", MFD_CLOEXEC)
+                                  : ::open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
   if (descriptor < 0) {  // Network file systems have no O_TMPFILE.
     std::string pattern = folder / ".sparseloom-XXXXXX";
     descriptor = mkostemp(pattern.data(), O_CLOEXEC);

@@ -20,6 +20,7 @@ class RecordFile {
     uint64_t checksum = 0;
   };
 
+  /// With no folder, the file is in memory.
   static RecordFile create(const std::filesystem::path& folder);
   /// Throws UserError if the file is missing, damaged or of a later version.
   static RecordFile open(const std::filesystem::path& file);

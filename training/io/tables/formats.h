@@ -14,5 +14,11 @@ std::unique_ptr<FileReader> open_csv(TextFile text, const FileOptions& options,
 std::unique_ptr<FileReader> open_json_lines(TextFile text, const FileOptions& options,
                                             const std::vector<ColumnRequest>& requests);
 std::unique_ptr<FileReader> open_parquet(const std::filesystem::path& file);
+std::unique_ptr<FileReader> open_rows(std::string name, std::shared_ptr<arrow::RecordBatch> rows);
+
+/// Whether a file that starts so is in the form of LIBSVM or of libffm.
+bool is_libsvm(std::string_view start);
+std::unique_ptr<FileReader> open_libsvm(TextFile text, const FileOptions& options,
+                                        const std::vector<ColumnRequest>& requests);
 
 }  // namespace sparseloom::training

@@ -5,6 +5,7 @@
 #include <map>
 #include <utility>
 
+#include "training/config/console.h"
 #include "training/io/tables/formats.h"
 #include "training/io/tables/partitions.h"
 #include "training/io/tables/paths.h"
@@ -60,6 +61,9 @@ std::unique_ptr<FileReader> open_file(const std::filesystem::path& file, const F
   if (trim(text.pending()).starts_with('{')) {
     return open_json_lines(std::move(text), options, requests);
   }
+  if (options.separator.empty() && options.columns.empty() && is_libsvm(text.pending())) {
+    return open_libsvm(std::move(text), options, requests);
+  }
   if (file.extension() == ".json" || file.extension() == ".jsonl") {
     throw UserError(file.string(), ": is not JSON Lines, which has one object on each line");
   }
@@ -111,18 +115,31 @@ std::vector<FileReader::Wanted> find_columns(const std::vector<std::string>& nam
   return columns;
 }
 
-TableReader::TableReader(const std::vector<std::string>& paths, FileOptions options,
+TableReader::TableReader(const Input& input, FileOptions options,
                          std::vector<ColumnRequest> requests)
-    : files_(input_files(paths)), options_(std::move(options)), requests_(std::move(requests)) {}
+    : rows_(input.rows),
+      files_(rows_ ? std::vector<std::filesystem::path>{input.name()} : input_files(input.paths)),
+      options_(std::move(options)),
+      requests_(std::move(requests)) {}
+
+std::unique_ptr<FileReader> TableReader::open(const std::filesystem::path& file) const {
+  return rows_ ? open_rows(file.string(), rows_) : open_part(file, options_, requests_);
+}
+
+std::vector<std::string> TableReader::names() const {
+  const auto is_filled = [](const auto& file) { return !std::filesystem::is_empty(file); };
+  return open(*std::find_if(files_.begin(), files_.end() - 1, is_filled))->names();
+}
 
 std::optional<Block> TableReader::next() {
+  Console::current().stop_if_wanted();
   while (reader_ || next_file_ < files_.size()) {
     if (!reader_) {
       const std::filesystem::path& file = files_[next_file_++];
       if (files_.size() > 1 && std::filesystem::is_empty(file)) {
         continue;  // Jobs that write parts leave an empty one for an empty partition.
       }
-      reader_ = open_part(file, options_, requests_);
+      reader_ = open(file);
       columns_ = find_columns(reader_->names(), requests_, file.string());
     }
     if (std::optional<Block> block = reader_->next(columns_)) {
@@ -148,7 +165,7 @@ void TableReader::close_file() {
     return;
   }
   // In text, the title may be in any column. Other formats have columns that cannot be read.
-  const std::unique_ptr<FileReader> again = open_part(files_[next_file_ - 1], options_, requests_);
+  const std::unique_ptr<FileReader> again = open(files_[next_file_ - 1]);
   std::vector<FileReader::Wanted> columns(has_lines ? again->names().size() : 0);
   for (int position = 0; FileReader::Wanted& column : columns) {
     column.position = position++;

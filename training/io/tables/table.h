@@ -11,6 +11,10 @@
 #include "training/config/error.h"
 #include "training/io/values/cell.h"
 
+namespace arrow {
+class RecordBatch;
+}
+
 namespace sparseloom::training {
 
 inline constexpr size_t kMaxColumns = 10'000;
@@ -112,17 +116,37 @@ std::vector<FileReader::Wanted> find_columns(const std::vector<std::string>& nam
                                              const std::vector<ColumnRequest>& requests,
                                              const std::string& file);
 
+/// Files, folders and globs, or else rows in memory.
+struct Input {
+  std::vector<std::string> paths;  ///< of rows in memory, what messages call them
+  std::shared_ptr<arrow::RecordBatch> rows;
+
+  Input() = default;
+  Input(std::vector<std::string> files) : paths(std::move(files)) {}
+  /// An empty path is no input.
+  Input(const std::string& path, std::shared_ptr<arrow::RecordBatch> in_memory = nullptr)
+      : paths(path.empty() ? 0 : 1, path), rows(std::move(in_memory)) {}
+
+  bool empty() const { return paths.empty(); }
+  const std::string& name() const { return paths.at(0); }
+  /// Whether it is worth reading ahead on another thread.
+  bool is_long() const;
+};
+
 /// The requested columns of several files, one file after another.
 class TableReader {
  public:
-  TableReader(const std::vector<std::string>& paths, FileOptions options,
-              std::vector<ColumnRequest> requests);
+  TableReader(const Input& input, FileOptions options, std::vector<ColumnRequest> requests);
 
+  /// The columns of the first file that is not empty.
+  std::vector<std::string> names() const;
   std::optional<Block> next();
 
  private:
+  std::unique_ptr<FileReader> open(const std::filesystem::path& file) const;
   void close_file();
 
+  std::shared_ptr<arrow::RecordBatch> rows_;
   std::vector<std::filesystem::path> files_;
   FileOptions options_;
   std::vector<ColumnRequest> requests_;

@@ -65,6 +65,29 @@ class DelimitedFormat : public TableFormat {
   std::string text_;
 };
 
+class MemoryFormat : public TableFormat {
+ public:
+  MemoryFormat(std::vector<OutputColumn>& all, const std::vector<OutputColumn>& layout)
+      : all_(all) {
+    for (OutputColumn& column : all_ = layout) {
+      std::visit([](auto& cells) { cells.clear(); }, column.cells);
+    }
+  }
+
+  void write(const std::vector<OutputColumn>& columns) override {
+    for (size_t i = 0; i < columns.size(); ++i) {
+      const auto append = [&]<typename Some>(Some& cells) {
+        const Some& more = std::get<Some>(columns[i].cells);
+        cells.insert(cells.end(), more.begin(), more.end());
+      };
+      std::visit(append, all_[i].cells);
+    }
+  }
+
+ private:
+  std::vector<OutputColumn>& all_;
+};
+
 std::filesystem::path writable(const std::string& name) {
   std::filesystem::path path = name == "-" ? "/dev/stdout" : name;
   if (!path.has_filename() || std::filesystem::is_directory(path)) {
@@ -89,16 +112,23 @@ int64_t OutputColumn::rows() const {
          std::max<int64_t>(width, 1);
 }
 
-TableWriter::TableWriter(const std::string& path, const std::vector<OutputColumn>& layout)
-    : draft_(writable(path)),
-      format_(lower_case(path).ends_with(".parquet")
-                  ? parquet_format(draft_, layout)
-                  : std::make_unique<DelimitedFormat>(
-                        draft_, lower_case(path).ends_with(".tsv") ? '\t' : ',', layout)) {}
+TableWriter::TableWriter(const Destination& to, const std::vector<OutputColumn>& layout) {
+  if (to.columns != nullptr) {
+    format_ = std::make_unique<MemoryFormat>(*to.columns, layout);
+    return;
+  }
+  const Draft& draft = draft_.emplace(writable(to.path));
+  const std::string name = lower_case(to.path);
+  format_ = name.ends_with(".parquet") ? parquet_format(draft, layout)
+                                       : std::make_unique<DelimitedFormat>(
+                                             draft, name.ends_with(".tsv") ? '\t' : ',', layout);
+}
 
 void TableWriter::commit() {
   format_->close();
-  draft_.commit();
+  if (draft_) {
+    draft_->commit();
+  }
 }
 
 }  // namespace sparseloom::training

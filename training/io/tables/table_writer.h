@@ -38,17 +38,23 @@ class TableFormat {
 std::unique_ptr<TableFormat> parquet_format(const Draft& file,
                                             const std::vector<OutputColumn>& layout);
 
+/// A file's name, or else columns in memory.
+struct Destination {
+  std::string path;
+  std::vector<OutputColumn>* columns = nullptr;
+};
+
 /// Writes Parquet, TSV or else CSV, by the name's ending; "-" is CSV on standard output. The file
 /// appears only at `commit`.
 class TableWriter {
  public:
-  TableWriter(const std::string& path, const std::vector<OutputColumn>& layout);
+  TableWriter(const Destination& to, const std::vector<OutputColumn>& layout);
 
   void write(const std::vector<OutputColumn>& columns) { format_->write(columns); }
   void commit();
 
  private:
-  Draft draft_;
+  std::optional<Draft> draft_;
   std::unique_ptr<TableFormat> format_;
 };
 

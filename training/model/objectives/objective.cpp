@@ -1,6 +1,7 @@
 #include "training/model/objectives/objective.h"
 
 #include "training/model/objectives/binary_scores.h"
+#include "training/model/objectives/group_scores.h"
 #include "training/model/objectives/in_batch_softmax.h"
 #include "training/model/objectives/sampled_softmax.h"
 #include "training/model/optimizer.h"
@@ -11,12 +12,14 @@ namespace {
 /// Calls `visit(outputs, labels)` on the scored part of each batch, and returns the number of rows
 /// on all ranks.
 template <typename Visit>
-double for_each_scored(Model& model, const ExampleStream& stream, Visit visit) {
+double for_each_scored(Model& model, const ExampleStream& stream, GroupScores& groups,
+                       Visit visit) {
   int64_t rows = 0;
   while (const std::optional<Examples> examples = stream()) {
     const at::Tensor outputs = model.infer(*examples).value;
     check_finite(outputs, rows);
     visit(examples->scored(outputs), examples->scored(examples->batch.labels));
+    groups.add(examples->batch.groups, outputs, examples->batch.labels);
     rows += examples->scored_count();
   }
   if (rows == 0) {
@@ -32,6 +35,7 @@ class SquaredError : public Objective {
  public:
   SquaredError(const Schema& schema, const Ranks& ranks)
       : Objective(ranks),
+        has_groups_(schema.has_groups),
         mean_(schema.label_mean),
         unit_(schema.label_stddev > 0 ? schema.label_stddev : 1),
         // Around a mean that is far larger than the spread, float32 has too few digits left.
@@ -45,19 +49,27 @@ class SquaredError : public Objective {
         examples.scored(examples.batch.weights), examples);
   }
 
-  std::vector<std::string> metric_names() const override { return {"rmse", "mae"}; }
+  std::vector<std::string> metric_names() const override {
+    return has_groups_ ? Node::Names{"rmse", "mae", "group_ndcg"} : Node::Names{"rmse", "mae"};
+  }
 
   Evaluation evaluate(Model& model, const ExampleStream& stream) const override {
     double squared = 0;
     double absolute = 0;
-    const double rows =
-        for_each_scored(model, stream, [&](const at::Tensor& outputs, const at::Tensor& labels) {
+    GroupScores groups;
+    const double rows = for_each_scored(
+        model, stream, groups, [&](const at::Tensor& outputs, const at::Tensor& labels) {
           const at::Tensor errors = in_label_units(outputs).to(at::kDouble) - labels.to(dtype_);
           squared += total_of(errors.square());
           absolute += total_of(errors.abs());
         });
     ranks().sum({&squared, &absolute});
-    return {.metrics = {{"rmse", std::sqrt(squared / rows)}, {"mae", absolute / rows}}};
+    Evaluation evaluation{
+        .metrics = {{"rmse", std::sqrt(squared / rows)}, {"mae", absolute / rows}}};
+    if (has_groups_) {
+      groups.report(ranks(), /*has_auc=*/false, evaluation);
+    }
+    return evaluation;
   }
 
   Cells predictions(const Output& output) const override {
@@ -70,6 +82,7 @@ class SquaredError : public Objective {
     return outputs.flatten().to(dtype_) * unit_ + mean_;
   }
 
+  bool has_groups_;
   double mean_;
   double unit_;
   at::ScalarType dtype_;
@@ -78,7 +91,8 @@ class SquaredError : public Objective {
 /// The model's output is added to the log-odds of the training rows.
 class BinaryCrossEntropy : public Objective {
  public:
-  BinaryCrossEntropy(const Schema& schema, const Ranks& ranks) : Objective(ranks) {
+  BinaryCrossEntropy(const Schema& schema, const Ranks& ranks)
+      : Objective(ranks), has_groups_(schema.has_groups) {
     const double share = std::clamp(schema.label_mean, 1e-6, 1 - 1e-6);
     prior_ = std::log(share / (1 - share));
   }
@@ -89,16 +103,25 @@ class BinaryCrossEntropy : public Objective {
         examples.scored(examples.batch.weights), examples);
   }
 
-  std::vector<std::string> metric_names() const override { return {"log_loss", "auc", "accuracy"}; }
+  std::vector<std::string> metric_names() const override {
+    Node::Names names = {"log_loss", "auc", "accuracy", "group_auc", "group_ndcg"};
+    names.resize(has_groups_ ? 5 : 3);
+    return names;
+  }
 
   Evaluation evaluate(Model& model, const ExampleStream& stream) const override {
     BinaryScores scores;
+    double expected = 0;
+    double positives = 0;
     double loss = 0;
     double correct = 0;
-    const double rows =
-        for_each_scored(model, stream, [&](const at::Tensor& outputs, const at::Tensor& labels) {
+    GroupScores groups;
+    const double rows = for_each_scored(
+        model, stream, groups, [&](const at::Tensor& outputs, const at::Tensor& labels) {
           const at::Tensor batch_logits = logits(outputs);
           loss += total_of(losses(batch_logits, labels));
+          expected += total_of(batch_logits.sigmoid());
+          positives += total_of(labels);
           const std::vector<float> said = to_vector<float>(batch_logits);
           const std::vector<float> truth = to_vector<float>(labels);
           for (size_t i = 0; i < said.size(); ++i) {
@@ -106,16 +129,24 @@ class BinaryCrossEntropy : public Objective {
             correct += (said[i] > 0) == (truth[i] > 0.5F);
           }
         });
-    ranks().sum({&loss, &correct});
+    ranks().sum({&loss, &correct, &expected, &positives});
     scores.gather(ranks());
     BinaryScores::Summary summary = scores.summarise();
     if (!summary.auc) {
       note("AUC is null, because the rows are all of one class");
     }
-    return {
-        .metrics = {{"auc", summary.auc}, {"log_loss", loss / rows}, {"accuracy", correct / rows}},
+    Evaluation evaluation{
+        .metrics = {{"auc", summary.auc},
+                    {"log_loss", loss / rows},
+                    {"accuracy", correct / rows},
+                    {"calibration",
+                     positives > 0 ? std::optional(expected / positives) : std::nullopt}},
         .roc = std::move(summary.roc),
         .calibration = std::move(summary.calibration)};
+    if (has_groups_) {
+      groups.report(ranks(), /*has_auc=*/true, evaluation);
+    }
+    return evaluation;
   }
 
   Cells predictions(const Output& output) const override {
@@ -130,6 +161,7 @@ class BinaryCrossEntropy : public Objective {
     return at::softplus((1 - 2 * labels) * logits);
   }
 
+  bool has_groups_;
   double prior_;
 };
 
@@ -149,8 +181,9 @@ class CrossEntropy : public Objective {
   Evaluation evaluate(Model& model, const ExampleStream& stream) const override {
     double loss = 0;
     double correct = 0;
-    const double rows =
-        for_each_scored(model, stream, [&](const at::Tensor& outputs, const at::Tensor& labels) {
+    GroupScores groups;
+    const double rows = for_each_scored(
+        model, stream, groups, [&](const at::Tensor& outputs, const at::Tensor& labels) {
           loss += total_of(losses(outputs, labels));
           correct += total_of(outputs.flatten(1).argmax(1) == labels);
         });

@@ -109,22 +109,21 @@ void offer_scores(const at::Tensor& scores, std::span<const int32_t> items,
 
 }  // namespace
 
-Ranker::Ranker(const Catalogue& catalogue, int64_t k)
-    : catalogue_(catalogue),
-      k_(k),
-      candidates_(at::tensor(catalogue.candidates).to(catalogue.vectors.device(), at::kLong)),
-      by_popularity_(catalogue.candidates),
-      total_popularity_(std::max(
-          std::reduce(catalogue.popularity.begin(), catalogue.popularity.end(), 0.0), 1.0)) {
+Ranker::Ranker(Catalogue catalogue)
+    : catalogue_(std::move(catalogue)),
+      candidates_(at::tensor(catalogue_.candidates).to(catalogue_.vectors.device(), at::kLong)),
+      by_popularity_(catalogue_.candidates),
+      total_popularity_(
+          std::accumulate(catalogue_.popularity.begin(), catalogue_.popularity.end(), 1e-30)) {
   std::ranges::stable_sort(by_popularity_, std::greater(),
-                           [&](int32_t item) { return catalogue.popularity[item]; });
+                           [&](int32_t item) { return catalogue_.popularity[item]; });
 }
 
-Ranking Ranker::best(const at::Tensor& queries, const ItemLists& left_out) const {
+Ranking Ranker::best(const at::Tensor& queries, const ItemLists& left_out, int64_t k) const {
   std::vector<Leaders> leaders;
   leaders.reserve(left_out.size());
   for (int64_t query = 0; query < left_out.size(); ++query) {
-    leaders.emplace_back(k_, left_out[query]);
+    leaders.emplace_back(k, left_out[query]);
   }
   const Tile tile = queries.is_cpu() ? kCpuTile : kGpuTile;
   const std::span items(catalogue_.candidates);
@@ -150,9 +149,9 @@ Ranking Ranker::best(const at::Tensor& queries, const ItemLists& left_out) const
   return ranking;
 }
 
-void Ranker::add_popular(std::span<const int32_t> left_out, Ranking& ranking) const {
+void Ranker::add_popular(std::span<const int32_t> left_out, int64_t k, Ranking& ranking) const {
   int64_t taken = 0;
-  for (auto item = by_popularity_.begin(); item != by_popularity_.end() && taken < k_; ++item) {
+  for (auto item = by_popularity_.begin(); item != by_popularity_.end() && taken < k; ++item) {
     if (!std::ranges::binary_search(left_out, *item)) {
       ranking.lists.items.push_back(*item);
       ranking.scores.push_back(
@@ -163,16 +162,16 @@ void Ranker::add_popular(std::span<const int32_t> left_out, Ranking& ranking) co
   ranking.lists.close();
 }
 
-Ranking Ranker::most_popular(const ItemLists& left_out) const {
+Ranking Ranker::most_popular(const ItemLists& left_out, int64_t k) const {
   Ranking ranking;
   for (int64_t query = 0; query < left_out.size(); ++query) {
-    add_popular(left_out[query], ranking);
+    add_popular(left_out[query], k, ranking);
   }
   return ranking;
 }
 
 Ranking Ranker::best_or_popular(const at::Tensor& queries, const ItemLists& left_out,
-                                const std::vector<bool>& is_stranger) const {
+                                const std::vector<bool>& is_stranger, int64_t k) const {
   std::vector<int64_t> known;
   ItemLists of_known;
   for (int64_t query = 0; query < left_out.size(); ++query) {
@@ -183,11 +182,11 @@ Ranking Ranker::best_or_popular(const at::Tensor& queries, const ItemLists& left
     }
   }
   const Ranking found =
-      best(queries.index_select(0, at::tensor(known).to(queries.device())), of_known);
+      best(queries.index_select(0, at::tensor(known).to(queries.device())), of_known, k);
   Ranking ranking;
   for (int64_t query = 0, next = 0; query < left_out.size(); ++query) {
     if (is_stranger[query]) {
-      add_popular(left_out[query], ranking);
+      add_popular(left_out[query], k, ranking);
       continue;
     }
     const auto scores = found.scores.begin() + found.lists.offsets[next];

@@ -22,21 +22,22 @@ struct Ranking {
 
 class Ranker {
  public:
-  Ranker(const Catalogue& catalogue, int64_t k);
+  explicit Ranker(Catalogue catalogue);
+
+  const Catalogue& catalogue() const { return catalogue_; }
 
   /// By the dot product with each query. Each list of `left_out` is sorted.
-  Ranking best(const at::Tensor& queries, const ItemLists& left_out) const;
+  Ranking best(const at::Tensor& queries, const ItemLists& left_out, int64_t k) const;
   /// By training rows; a score is the item's share of them.
-  Ranking most_popular(const ItemLists& left_out) const;
+  Ranking most_popular(const ItemLists& left_out, int64_t k) const;
   /// The former, but the latter for strangers.
   Ranking best_or_popular(const at::Tensor& queries, const ItemLists& left_out,
-                          const std::vector<bool>& is_stranger) const;
+                          const std::vector<bool>& is_stranger, int64_t k) const;
 
  private:
-  void add_popular(std::span<const int32_t> left_out, Ranking& ranking) const;
+  void add_popular(std::span<const int32_t> left_out, int64_t k, Ranking& ranking) const;
 
   Catalogue catalogue_;
-  int64_t k_;
   at::Tensor candidates_;  // on the device
   std::vector<int32_t> by_popularity_;
   double total_popularity_;

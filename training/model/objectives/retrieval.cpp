@@ -72,15 +72,14 @@ std::vector<std::string> Retrieval::metric_names() const {
 }
 
 Evaluation Retrieval::evaluate(Model& model, const ExampleStream& stream) const {
-  const Catalogue items = catalogue(model);
-  const Ranker ranker(items, k_);
-  ListMetrics ours(k_, items), popular(k_, items);
+  const Ranker ranker(catalogue(model));
+  ListMetrics ours(k_, ranker.catalogue()), popular(k_, ranker.catalogue());
   for (int64_t rows = 0; const std::optional<Examples> examples = stream();) {
     const Customers asked = customers(model.infer(*examples), *examples, Use::kScoring);
     check_finite(asked.vectors, std::exchange(rows, rows + examples->batch.size));
-    ours.add(ranker.best_or_popular(asked.vectors, asked.left_out, asked.is_stranger).lists,
+    ours.add(ranker.best_or_popular(asked.vectors, asked.left_out, asked.is_stranger, k_).lists,
              asked.wanted);
-    popular.add(ranker.most_popular(asked.left_out).lists, asked.wanted);
+    popular.add(ranker.most_popular(asked.left_out, k_).lists, asked.wanted);
   }
   Evaluation evaluation;
   ours.report("", ranks(), evaluation);

@@ -5,9 +5,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <iostream>
 #include <sstream>
 
+#include "training/config/console.h"
 #include "training/config/error.h"
 
 namespace sparseloom::training {
@@ -28,7 +28,7 @@ size_t terminal_width() {
 Progress::Progress(int64_t rows_per_epoch, int64_t epochs)
     : rows_per_epoch_(std::max<int64_t>(rows_per_epoch, 1)),
       epochs_(epochs),
-      on_terminal_(::isatty(STDERR_FILENO) != 0) {}
+      on_terminal_(Console::current().is_terminal()) {}
 
 bool Progress::is_due() const {
   return since_shown_.seconds() >= (on_terminal_ ? kSecondsBetweenBars : kSecondsBetweenLines);
@@ -47,7 +47,7 @@ void Progress::show(int64_t epoch, int64_t rows_done, double loss) {
                                   " rows/s  ", format_duration(rows_left / rate), " left");
   if (on_terminal_) {
     // A line that wrapped could not be erased.
-    std::cerr << kEraseLine + line.substr(0, terminal_width() - 1);
+    say(kEraseLine + line.substr(0, terminal_width() - 1));
     bar_is_drawn_ = true;
   } else {
     print(line);
@@ -57,12 +57,12 @@ void Progress::show(int64_t epoch, int64_t rows_done, double loss) {
 
 void Progress::print(const std::string& line) {
   erase();
-  std::cerr << line + "\n";
+  say(line + "\n");
 }
 
 void Progress::erase() {
   if (bar_is_drawn_) {
-    std::cerr << kEraseLine;
+    say(kEraseLine);
     bar_is_drawn_ = false;
   }
 }

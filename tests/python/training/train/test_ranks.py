@@ -203,6 +203,19 @@ def test_a_graph(project, compare):
     compare()
 
 
+def test_retraining_and_refitting(project, train_on):
+    project.config["tables"]["users"]["placement"] = "rows"
+    train_on(2, out="old")
+    write_csv(
+        "train.csv", [row | {"user": row["user"].replace("u0", "new")} for row in clicks(300, 2)]
+    )
+    project.train("--from=old", "--refit", out="alone")
+    train_on(3, "--from=old", "--refit")
+    torch.testing.assert_close(
+        *(sl.load(run).predict("train.csv") for run in ["run", "alone"]), atol=1e-4, rtol=0
+    )
+
+
 @pytest.mark.parametrize("has_times", [True, False])
 def test_a_log(project, compare, has_times):
     log = ring_log(41) if has_times else shelf_log(41)

@@ -1,3 +1,4 @@
+// Parquet files, and rows in memory.
 #include <arrow/array.h>
 #include <arrow/record_batch.h>
 #include <parquet/arrow/reader.h>
@@ -35,24 +36,8 @@ void flatten(const arrow::FieldVector& fields, const FlatColumn& parent,
   }
 }
 
-class ParquetReader final : public FileReader {
+class ArrowReader : public FileReader {
  public:
-  explicit ParquetReader(std::string name) : name_(std::move(name)) {
-    // Pages are read as they are needed, so memory does not depend on the size of a row group.
-    parquet::ReaderProperties file_properties;
-    file_properties.enable_buffered_stream();
-    parquet::ArrowReaderProperties properties(/*use_threads=*/false);
-    properties.set_pre_buffer(false);
-    properties.set_arrow_extensions_enabled(true);
-    // Spark's old timestamps reach years that nanoseconds do not.
-    properties.set_coerce_int96_timestamp_unit(arrow::TimeUnit::MICRO);
-    parquet::arrow::FileReaderBuilder builder;
-    check_read(builder.OpenFile(name_, /*memory_map=*/false, file_properties), name_);
-    file_ = check_read(builder.properties(properties)->Build(), name_);
-    check_read(file_->GetSchema(&schema_), name_);
-    flatten(schema_->fields(), {}, columns_);
-  }
-
   std::vector<std::string> names() const override {
     std::vector<std::string> names(columns_.size());
     std::ranges::transform(columns_, names.begin(), &FlatColumn::name);
@@ -60,17 +45,13 @@ class ParquetReader final : public FileReader {
   }
 
   std::optional<Block> next(const std::vector<Wanted>& wanted) override {
-    if (!batches_) {
-      start(wanted);
-    }
     std::shared_ptr<arrow::RecordBatch> batch;
     do {
-      batch = check_read(batches_->Next(), name_);
+      batch = next_batch(wanted);
     } while (batch && batch->num_rows() == 0);
     if (!batch) {
       return std::nullopt;
     }
-    check_read(batch->ValidateFull(), name_);
     const auto storage = std::make_shared<ArrayStorage>();
     Block block{.source = {name_, /*has_lines=*/false}, .storage = storage};
     block.lines.resize(batch->num_rows());
@@ -80,7 +61,7 @@ class ParquetReader final : public FileReader {
     for (size_t i = 0; i < wanted.size(); ++i) {
       if (wanted[i].position != kAbsent) {
         const FlatColumn& column = columns_[wanted[i].position];
-        const std::string what = concat(name_, ", column ", quote(column.name));
+        const std::string what = name_ + ", column " + quote(column.name);
         auto values = batch->GetColumnByName(schema_->field(column.path.front())->name());
         if (!values) {
           throw UserError("cannot read ", what);
@@ -96,7 +77,46 @@ class ParquetReader final : public FileReader {
     return block;
   }
 
+ protected:
+  explicit ArrowReader(std::string name) : name_(std::move(name)) {}
+
+  /// Null at the end. It need not have other columns than these.
+  virtual std::shared_ptr<arrow::RecordBatch> next_batch(const std::vector<Wanted>& wanted) = 0;
+
+  std::string name_;
+  std::shared_ptr<arrow::Schema> schema_;
+  std::vector<FlatColumn> columns_;
+  int64_t rows_read_ = 0;
+};
+
+class ParquetReader final : public ArrowReader {
+ public:
+  explicit ParquetReader(std::string name) : ArrowReader(std::move(name)) {
+    // Pages are read as they are needed, so memory does not depend on the size of a row group.
+    parquet::ReaderProperties file_properties;
+    file_properties.enable_buffered_stream();
+    parquet::ArrowReaderProperties properties(/*use_threads=*/false);
+    properties.set_pre_buffer(false);
+    properties.set_arrow_extensions_enabled(true);
+    // Spark's old timestamps reach years that nanoseconds do not.
+    properties.set_coerce_int96_timestamp_unit(arrow::TimeUnit::MICRO);
+    parquet::arrow::FileReaderBuilder builder;
+    check_read(builder.OpenFile(name_, /*memory_map=*/false, file_properties), name_);
+    file_ = check_read(builder.properties(properties)->Build(), name_);
+    check_read(file_->GetSchema(&schema_), name_);
+    flatten(schema_->fields(), {}, columns_);
+  }
+
  private:
+  std::shared_ptr<arrow::RecordBatch> next_batch(const std::vector<Wanted>& wanted) override {
+    if (!batches_) {
+      start(wanted);
+    }
+    auto batch = check_read(batches_->Next(), name_);
+    check_read(batch ? batch->ValidateFull() : arrow::Status::OK(), name_);
+    return batch;
+  }
+
   void start(const std::vector<Wanted>& columns) {
     std::vector<bool> is_wanted(schema_->num_fields());
     for (const Wanted& column : columns) {
@@ -117,12 +137,32 @@ class ParquetReader final : public FileReader {
     batches_ = check_read(file_->GetRecordBatchReader(row_groups, wanted), name_);
   }
 
-  std::string name_;
   std::unique_ptr<parquet::arrow::FileReader> file_;
-  std::shared_ptr<arrow::Schema> schema_;
-  std::vector<FlatColumn> columns_;
   std::unique_ptr<arrow::RecordBatchReader> batches_;
-  int64_t rows_read_ = 0;
+};
+
+class MemoryReader final : public ArrowReader {
+ public:
+  MemoryReader(std::string name, std::shared_ptr<arrow::RecordBatch> rows)
+      : ArrowReader(std::move(name)), rows_(std::move(rows)) {
+    schema_ = rows_->schema();
+    flatten(schema_->fields(), {}, columns_);
+  }
+
+ private:
+  /// A copy of a part, since a slice of a list would bring all of the list's elements.
+  std::shared_ptr<arrow::RecordBatch> next_batch(const std::vector<Wanted>& /*wanted*/) override {
+    if (rows_read_ == rows_->num_rows()) {
+      return nullptr;
+    }
+    if (rows_->num_rows() <= kBlockRows) {
+      return rows_;
+    }
+    return check_read(arrow::ConcatenateRecordBatches({rows_->Slice(rows_read_, kBlockRows)}),
+                      name_);
+  }
+
+  std::shared_ptr<arrow::RecordBatch> rows_;
 };
 
 }  // namespace
@@ -130,5 +170,11 @@ class ParquetReader final : public FileReader {
 std::unique_ptr<FileReader> open_parquet(const std::filesystem::path& file) {
   return std::make_unique<ParquetReader>(file.string());
 }
+
+std::unique_ptr<FileReader> open_rows(std::string name, std::shared_ptr<arrow::RecordBatch> rows) {
+  return std::make_unique<MemoryReader>(std::move(name), std::move(rows));
+}
+
+bool Input::is_long() const { return !rows || rows->num_rows() > kBlockRows; }
 
 }  // namespace sparseloom::training
