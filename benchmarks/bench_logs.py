@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+
 from bench_accuracy import DATA, trainer
 from bench_trainer import EXECUTABLE
 from harness import print_header, print_row

@@ -9,11 +9,11 @@ from typing import Any
 import lightgbm
 import numpy as np
 import pandas as pd
-from bench_accuracy import DATA, trainer
-from harness import best_times, milliseconds, print_header, print_row
 from sklearn.metrics import roc_auc_score
 
 import sparseloom as sl
+from bench_accuracy import DATA, trainer
+from harness import best_times, milliseconds, print_header, print_row
 
 TABLES = {"adult": "income", "criteo": "label", "amazon_access": "ACTION", "avazu": "click"}
 PERIODS = 5

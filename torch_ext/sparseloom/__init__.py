@@ -48,7 +48,6 @@ __all__ = [
     "empty_cache",
     "init",
     "load",
-    "train",
     "log_softmax",
     "matmul",
     "maximum",
@@ -65,4 +64,5 @@ __all__ = [
     "sum",
     "take_gradients",
     "tpu_embedding_activations",
+    "train",
 ]

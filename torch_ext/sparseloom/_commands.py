@@ -5,16 +5,14 @@ import json
 import os
 import queue
 import sys
-import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from sparseloom._frames import Path, as_batch, is_path
+from sparseloom._frames import Path, is_path, on_disk
 from sparseloom._run import Run
 from sparseloom._training import SAY, WANTS_STOP, checked, library
 
@@ -58,7 +56,7 @@ def init(
     lists = {"ignore": ignore, "keep": keep, "columns": columns}
     flags = names | {"encoding": encoding}
     flags |= {k: v if isinstance(v, str) else ",".join(v) for k, v in lists.items()}
-    with _on_disk(given) as (folder, files):
+    with on_disk(given) as (folder, files):
         source = files.pop("train")
         words = [f"--{name}={value}" for name, value in (flags | files).items() if value]
         words += ["--quick"] * quick + _settings(set)
@@ -94,12 +92,16 @@ def train(
 
     Rows that are given take the place of the config's. Ctrl-C saves a checkpoint for ``resume``.
     """
+    if train is not None and (valid is train or test is train):
+        raise ValueError(
+            "the training rows cannot be held out too; pass a share, such as valid=0.1"
+        )
     given = {"train": train, "valid": valid, "test": test}
     given |= {"users": users, "items": items, "edges": edges}
     shares = {
         _KEYS[k]: given.pop(k) for k in ("valid", "test") if isinstance(given[k], int | float)
     }
-    with _on_disk(given) as (folder, files):
+    with on_disk(given) as (folder, files):
         if isinstance(config, Mapping):
             # As settings, its paths start from the current folder.
             file, words = os.path.join(folder, "model.json"), _settings(config)
@@ -119,23 +121,6 @@ def train(
 
 def _settings(values: Mapping[str, Any] | None) -> list[str]:
     return [f"--set={k}={json.dumps(v, default=os.fsdecode)}" for k, v in (values or {}).items()]
-
-
-@contextmanager
-def _on_disk(given: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, str]]]:
-    """A temporary folder, and a file for each of the given rows. Training reads them many times."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    with tempfile.TemporaryDirectory(prefix="sparseloom-") as folder:
-        files = {}
-        for name, rows in given.items():
-            if is_path(rows):
-                files[name] = os.fsdecode(rows)
-            elif rows is not None:
-                files[name] = os.path.join(folder, name)
-                pq.write_table(pa.table(as_batch(rows)), files[name])
-        yield folder, files
 
 
 def _call(folder: str, *arguments: str) -> str:

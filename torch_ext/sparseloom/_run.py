@@ -9,17 +9,9 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from sparseloom._frames import Path, as_batch, is_path
+from sparseloom._c_data import Incoming, Outgoing
+from sparseloom._frames import Path, as_batch, is_path, on_disk
 from sparseloom._training import checked, library
-
-
-class _Rows(ctypes.Structure):
-    """Room for the two structs of Arrow's C data interface."""
-
-    _fields_ = (("schema", ctypes.c_int64 * 9), ("array", ctypes.c_int64 * 10))
-
-    def addresses(self) -> tuple[int, int]:
-        return ctypes.addressof(self.array), ctypes.addressof(self.schema)
 
 
 class Run:
@@ -44,7 +36,7 @@ class Run:
         weakref.finalize(self, library().sparseloom_close, self._handle)
 
     def predict(
-        self, data: Any, edges: Path = "", *, history: Any = "", encoding: str = ""
+        self, data: Any, edges: Path = "", *, history: Any = None, encoding: str = ""
     ) -> torch.Tensor | list[str]:
         """A number or a probability for each row, or a list of class labels."""
         files = {"data": data, "edges": edges, "history": history}
@@ -55,6 +47,9 @@ class Run:
         self, data: Any, edges: Path = "", *, split: str = "", encoding: str = ""
     ) -> dict[str, float | None]:
         """The metrics on labelled rows; if those have splits, on the test rows or on ``split``."""
+        if split and not is_path(data):  # The run knows its training rows by their file.
+            with on_disk({"data": data}) as (_, stored):
+                return self.evaluate(stored["data"], edges, split=split)
         files = {"data": data, "edges": edges}
         return json.loads(self._serve("eval", files, split=split, encoding=encoding)[0])
 
@@ -63,28 +58,28 @@ class Run:
         data: Any,
         k: int = 10,
         *,
-        history: Any = "",
-        candidates: Any = "",
+        history: Any = None,
+        candidates: Any = None,
         include_seen: bool = False,
         encoding: str = "",
     ) -> dict[str, list[Any]]:
         """The best items for each row's user, as the columns row, rank, item and score.
 
-        ``history`` has fresh rows of the log, and ``candidates`` a column of the only items to list.
+        ``history`` has fresh rows of the log, and ``candidates`` the only items to list.
         """
         files = {"data": data, "history": history, "candidates": candidates}
         flags = {"include-seen": "true"} if include_seen else {}
         return self._table("recommend", files, k=_count(k), encoding=encoding, **flags).to_pydict()
 
     def similar(
-        self, data: Any, k: int = 10, *, candidates: Any = "", encoding: str = ""
+        self, data: Any, k: int = 10, *, candidates: Any = None, encoding: str = ""
     ) -> dict[str, list[Any]]:
         """The nearest items to each row's item, in the same columns. A score is a cosine."""
         files = {"data": data, "candidates": candidates}
         return self._table("similar", files, k=_count(k), encoding=encoding).to_pydict()
 
     def embed(
-        self, data: Any, edges: Path = "", *, of: str = "", history: Any = "", encoding: str = ""
+        self, data: Any, edges: Path = "", *, of: str = "", history: Any = None, encoding: str = ""
     ) -> torch.Tensor:
         """A vector for each row's user, item or node. ``of`` chooses "user" or "item"."""
         files = {"data": data, "edges": edges, "history": history}
@@ -95,26 +90,30 @@ class Run:
         table = self._table("export", {}, table=name)
         return table["id"].to_pylist(), _vectors(table)
 
-    def _serve(self, command: str, data: dict[str, Any], **flags: str) -> tuple[str, _Rows]:
+    def _serve(self, command: str, data: dict[str, Any], **flags: str) -> tuple[str, Incoming]:
         """What the command would print, and its output."""
-        batches = {name: as_batch(rows) for name, rows in data.items() if not is_path(rows)}
-        flags |= {name: os.fsdecode(rows) for name, rows in data.items() if name not in batches}
+        batches = {}
+        for name, given in data.items():
+            if is_path(given):
+                flags[name] = os.fsdecode(given)
+            elif given is not None:
+                batches[name] = Outgoing(as_batch(given))
         if "edges" in batches:
             raise ValueError("edges must be a file")
         words = [*batches, *(f"{name}={value}" for name, value in flags.items() if value)]
         text = os.fsencode("\0".join(words))
-        rows = (_Rows * (1 + len(batches)))()
-        for i, batch in enumerate(batches.values(), 1):
-            batch._export_to_c(*rows[i].addresses())
+        output = Incoming()
+        addresses = output.addresses + [a for batch in batches.values() for a in batch.addresses]
+        rows = (ctypes.c_void_p * len(addresses))(*addresses)
         status = library().sparseloom_serve(self._handle, command.encode(), text, len(text), rows)
-        return checked(status), rows[0]
+        return checked(status), output
 
     def _table(self, command: str, data: dict[str, Any], **flags: str) -> Any:
         """The output of a command, as an Arrow record batch."""
         import pyarrow as pa
 
         _, output = self._serve(command, data, **flags)
-        return pa.RecordBatch._import_from_c(*output.addresses())
+        return pa.record_batch(output)
 
 
 def load(folder: Path, device: str | torch.device = "auto") -> Run:
@@ -137,4 +136,5 @@ def _vectors(table: Any) -> torch.Tensor:
 
 
 def _tensor(array: Any) -> torch.Tensor:
-    return from_dlpack(array).clone() if len(array) else torch.empty(0)
+    """The array was made for this call alone, so its memory need not be copied."""
+    return from_dlpack(array) if len(array) else torch.empty(0)

@@ -131,12 +131,18 @@ void run_info(const Arguments& /*arguments*/, std::ostream& out) {
 
 std::string serve(Predictor& run, const Arguments& arguments) {
   const Request request = request_of(arguments);
-  if (arguments.command == "eval") {
-    return run.evaluate(request).json().dump() + "\n";
-  }
   if (arguments.command == "export") {
     run.export_table(arguments.value("table"), request.output, arguments.has("int8"));
     return "";
+  }
+  for (const char* flag : {"data", "history", "candidates"}) {
+    if (arguments.input(flag).empty() &&
+        (arguments.has(flag) || flag == std::string_view("data"))) {
+      throw UserError("--", flag, " must name a file");
+    }
+  }
+  if (arguments.command == "eval") {
+    return run.evaluate(request).json().dump() + "\n";
   }
   static const std::map<std::string, void (Predictor::*)(const Request&)> kWriters = {
       {"predict", &Predictor::predict},

@@ -132,7 +132,7 @@ int sparseloom_open(const char* folder, const char* device, sparseloom_run** run
 void sparseloom_close(sparseloom_run* run) { delete run; }
 
 int sparseloom_serve(sparseloom_run* run, const char* command, const char* flags, size_t size,
-                     sparseloom_rows* rows) {
+                     const sparseloom_rows* rows) {
   sparseloom::training::Arguments arguments{.command = command};
   std::vector<sparseloom::training::OutputColumn> output;
   arguments.output = &output;
@@ -143,14 +143,14 @@ int sparseloom_serve(sparseloom_run* run, const char* command, const char* flags
                       : void(arguments.flags.emplace(std::string(flag, equals), equals + 1));
   }
   const auto answer = [&] {
-    for (sparseloom_rows* given = rows; const std::string& name : in_memory) {
+    for (const sparseloom_rows* given = rows; const std::string& name : in_memory) {
       ++given;
       arguments.tables[name] =
-          sparseloom::training::import_rows(name, {&given->schema, &given->array});
+          sparseloom::training::import_rows(name, {given->schema, given->array});
     }
     latest_message = serve(*run->predictor, arguments);
     if (!output.empty()) {
-      export_rows(std::move(output), {&rows->schema, &rows->array});
+      export_rows(std::move(output), {rows->schema, rows->array});
     }
   };
   return arguments.has("data") ? status_of(answer) : status_of(answer, Console(nullptr));

@@ -28,8 +28,8 @@ int sparseloom_open(const char* folder, const char* device, sparseloom_run** run
 void sparseloom_close(sparseloom_run* run);
 
 struct sparseloom_rows {
-  ArrowSchema schema;
-  ArrowArray array;
+  ArrowSchema* schema;
+  ArrowArray* array;
 };
 
 /// Runs a command that takes a run, such as "predict", on this one. Any number of threads may.
@@ -37,7 +37,7 @@ struct sparseloom_rows {
 /// next of `rows`, from the second on. The first gets the output, and the message is what the
 /// command would print.
 int sparseloom_serve(sparseloom_run* run, const char* command, const char* flags, size_t size,
-                     sparseloom_rows* rows);
+                     const sparseloom_rows* rows);
 
 /// A whole command line, whose message is what it would print. Any thread may call `say` with its
 /// progress, and `wants_stop`.

@@ -264,6 +264,8 @@ Cache build_cache(DataSpec spec, const fs::path& folder, const Encoding* learned
       }
       encoding->conventions = former->conventions;
       encoding->clock = former->clock;
+      encoding->classes = former->classes;
+      encoding->schema.classes = former->schema.classes;
       encoding->has_former = true;
     }
   }

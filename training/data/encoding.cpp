@@ -163,7 +163,12 @@ void Encoding::describe() {
             .sequence_length = spec.log && spec.log->is_ordered ? spec.log->length : 0,
             .is_format_1 = spec.spelling.is_format_1};
   for (const FeatureSpec& feature : spec.features) {
-    schema.features.push_back(feature.info);
+    const auto is_twin = [&](const FeatureSpec& other) {
+      return other.type == feature.type && other.columns == feature.columns &&
+             other.info.side == feature.info.side;
+    };
+    schema.features.emplace_back(feature.info).first_twin =
+        std::ranges::find_if(spec.features, is_twin) - spec.features.begin();
   }
   for (size_t i = 0; i < spec.tables.size(); ++i) {
     const int64_t buckets = spec.tables[i].hash_buckets;

@@ -13,8 +13,12 @@ std::vector<ColumnRequest> id_requests(const DataSpec& spec, const Input& input,
   std::vector<ColumnRequest> requests;
   requests.reserve(columns.size() + copy_columns.size());
   for (const Texts& names : columns) {
-    requests.push_back({column_among(names, spec, input, encoding).value_or(names[0]), flag,
-                        /*optional=*/false, spec.spelling.is_format_1});
+    const std::optional<std::string> found = column_among(names, spec, input, encoding);
+    if (!found) {
+      throw UserError(flag, ": ", input.name(), " has no column ", quote(names[0]),
+                      input.rows ? "" : "; a plain list of ids needs that name as its first line");
+    }
+    requests.push_back({*found, flag, /*optional=*/false, spec.spelling.is_format_1});
   }
   for (const std::string& name : copy_columns) {
     requests.push_back({name, "a column to copy", /*optional=*/false, /*as_text=*/true});

@@ -280,13 +280,14 @@ std::vector<double> RowParser::parse_labels(const Block& block) {
 
 int32_t RowParser::parse_class(const Block& block, size_t column, size_t row) {
   const std::string_view id = ids_->of(block.columns[column].cells[row]);
-  if (options_.sightings == nullptr) {
+  if (options_.sightings == nullptr || encoding_.has_former) {
     const int32_t index = find_class(encoding_.classes, id, spec_.label.task);
     if (index == Vocabulary::kUnknown) {
       block.fail(column, row, "is a label that training never saw",
                  suggest(id, encoding_.schema.classes));
     }
-    return index;
+    return options_.sightings == nullptr ? index
+                                         : options_.sightings->labels.add(encoding_.classes[index]);
   }
   ClassFinder& labels = options_.sightings->labels;
   const int32_t index = labels.add(id);

@@ -31,6 +31,8 @@ struct FeatureInfo {
   int64_t max_sequence_length = 0;  ///< above 0 for a bag that is a sequence
   bool pooled = true;               ///< false for a bag with `"pooled": false`
   Side side = Side::kRow;
+  /// The first feature that has the same ids. An id that is new to one is new to all of them.
+  size_t first_twin = 0;
 };
 
 struct TableInfo {

@@ -215,6 +215,9 @@ void check_together(const DataSpec& spec, const Node& config) {
       data[key].fail("goes with neither a graph nor a log");
     }
   }
+  if (spec.split_by_group && (!data["group"] || spec.split_by_time)) {
+    data["split_by_group"].fail("needs data.group, and no data.split_by_time");
+  }
   if (data["group"] && spec.label.task != Task::kBinary && spec.label.task != Task::kRegression) {
     data["group"].fail("needs the loss binary_cross_entropy or mean_squared_error");
   }
@@ -318,11 +321,12 @@ Spelling parse_spelling(const Node& data, bool is_format_1) {
 
 DataSpec::DataSpec(const Node& config, Task task, bool is_format_1) {
   const Node data = config["data"].required().allow_keys(
-      {"train",      "valid",   "test",       "label",     "split",        "split_by_time",
-       "seed",       "time",    "weight",     "threshold", "positive",     "skip_unlabeled",
-       "graph",      "columns", "separator",  "encoding",  "quoted",       "decimal",
-       "date_order", "missing", "missing_in", "cache",     "skip_unsplit", "time_is_date",
-       "escaped",    "log",     "user",       "group",     "sample",       "max_rows"});
+      {"train",         "valid",   "test",       "label",     "split",        "split_by_time",
+       "seed",          "time",    "weight",     "threshold", "positive",     "skip_unlabeled",
+       "graph",         "columns", "separator",  "encoding",  "quoted",       "decimal",
+       "date_order",    "missing", "missing_in", "cache",     "skip_unsplit", "time_is_date",
+       "escaped",       "log",     "user",       "group",     "sample",       "max_rows",
+       "split_by_group"});
   splits = {SplitSpec{some_texts(data["train"])}, parse_split(data["valid"]),
             parse_split(data["test"])};
   split_column = filled_text_or(data["split"]);
@@ -330,6 +334,7 @@ DataSpec::DataSpec(const Node& config, Task task, bool is_format_1) {
   const Node moment = data["split_by_time"];
   split_by_time =
       (data["log"] && (moment.is_text() || moment.is_number())) || moment.boolean_or(false);
+  split_by_group = data["split_by_group"].boolean_or(false);
   seed = data["seed"].integer_or(0, 0);
   cache = filled_text_or(data["cache"]);
   files = parse_file_options(data);

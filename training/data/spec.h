@@ -119,6 +119,7 @@ struct DataSpec {
   std::string split_column;
   bool skip_unsplit = false;
   bool split_by_time = false;
+  bool split_by_group = false;
   uint64_t seed = 0;
   bool trains_on_valid = false;
   double sample = 1;  ///< the share of the training files' rows that are used

@@ -9,12 +9,19 @@ bool Splitter::holds_out_rows() const {
   return spec_->splits[1].fraction > 0 || spec_->splits[2].fraction > 0;
 }
 
+/// A row without a time is not known to be among the latest. A group has a random one.
+double Splitter::time_of(const Rows& rows, int64_t row) const {
+  if (spec_->split_by_group) {
+    return static_cast<double>(Random(spec_->seed, rows.groups[row]).next());
+  }
+  return std::isnan(rows.times[row]) ? -INFINITY : rows.times[row];
+}
+
 void Splitter::count(const Rows& rows) {
   for (int64_t row = 0; row < rows.size; ++row) {
     ++marked_[static_cast<size_t>(rows.splits[row])];
-    if (spec_->split_by_time && rows.splits[row] == Split::kTrain) {
-      // A row without a time is not known to be among the latest.
-      times_.push_back(std::isnan(rows.times[row]) ? -INFINITY : rows.times[row]);
+    if (is_ordered() && rows.splits[row] == Split::kTrain) {
+      times_.push_back(time_of(rows, row));
     }
   }
 }
@@ -38,7 +45,7 @@ void Splitter::plan() {
                       " rows for training");
     }
   }
-  if (spec_->split_by_time) {
+  if (is_ordered()) {
     std::ranges::sort(times_);
     // Each split starts with the first of the rows of its time, but leaves some to the one before.
     auto start = times_.begin();
@@ -48,7 +55,10 @@ void Splitter::plan() {
       }
       const auto earliest = std::upper_bound(start, times_.end(), *start);
       if (earliest == times_.end()) {
-        throw UserError("data.split_by_time: too many rows have the same time to split them by it");
+        throw UserError(
+            spec_->split_by_group
+                ? "data.split_by_group: there are too few groups to hold one out"
+                : "data.split_by_time: too many rows have the same time to split them by it");
       }
       start = std::max(earliest, times_.end() - left_[2] - (split == 1 ? left_[1] : 0));
       first_time_[split] = *start;
@@ -63,8 +73,9 @@ void Splitter::assign(Rows& rows) {
       continue;
     }
     size_t split = 0;
-    if (spec_->split_by_time) {
-      split = rows.times[row] >= first_time_[2] ? 2 : rows.times[row] >= first_time_[1] ? 1 : 0;
+    if (is_ordered()) {
+      const double time = time_of(rows, row);
+      split = time >= first_time_[2] ? 2 : time >= first_time_[1] ? 1 : 0;
     } else {
       // Drawing without replacement gives each split exactly its size.
       const auto draw = static_cast<int64_t>(random_.below(left_[0] + left_[1] + left_[2]));

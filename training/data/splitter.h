@@ -23,6 +23,9 @@ class Splitter {
   void assign(Rows& rows);
 
  private:
+  bool is_ordered() const { return spec_->split_by_time || spec_->split_by_group; }
+  double time_of(const Rows& rows, int64_t row) const;
+
   const DataSpec* spec_;
   Random random_;
   std::array<int64_t, 4> marked_ = {};

@@ -12,17 +12,17 @@ constexpr double kHiddenRows = 500;
 
 }  // namespace
 
-IdHider::IdHider(const Schema& schema, std::vector<double> rates) : rates_(std::move(rates)) {
+IdHider::IdHider(const Schema& schema, std::vector<double> rates)
+    : rates_(std::move(rates)), features_(schema.features) {
   for (const FeatureInfo& feature : schema.features) {
     padding_rows_.push_back(
         feature.table < 0 ? 0 : schema.tables[feature.table].padding_row.value_or(0));
-    sides_.push_back(feature.side);
   }
 }
 
 void IdHider::hide(Batch& batch, std::span<const int32_t> places, uint64_t seed, Side side) const {
   for (size_t i = 0; i < rates_.size(); ++i) {
-    if (rates_[i] == 0 || sides_[i] != side) {
+    if (rates_[i] == 0 || features_[i].side != side) {
       continue;
     }
     const FeatureValues& values = batch.features[i];
@@ -30,7 +30,7 @@ void IdHider::hide(Batch& batch, std::span<const int32_t> places, uint64_t seed,
     const int64_t* offsets =
         values.offsets.defined() ? values.offsets.const_data_ptr<int64_t>() : nullptr;
     const auto threshold = static_cast<uint64_t>(rates_[i] * 0x1p64);
-    const uint64_t key = Random(seed, i).next();
+    const uint64_t key = Random(seed, features_[i].first_twin).next();
     for (int64_t row = 0; row < std::ssize(places); ++row) {
       uint64_t counter = key + (static_cast<uint64_t>(places[row]) << 32);
       const int64_t end = offsets != nullptr ? offsets[row + 1] : row + 1;

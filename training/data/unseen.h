@@ -25,7 +25,7 @@ class IdHider {
  private:
   std::vector<double> rates_;
   std::vector<int64_t> padding_rows_;
-  std::vector<Side> sides_;
+  std::vector<FeatureInfo> features_;
 };
 
 /// For each feature, its table's `unseen_rate`; by default, enough to learn from in so many rows.

@@ -21,6 +21,8 @@ namespace {
 /// A list with this after the name of another has its weights, as in a LIBSVM file.
 constexpr std::string_view kWeightsEnding = "_values";
 
+constexpr std::string_view kQueryColumn = "qid";
+
 struct Columns {
   std::vector<ColumnRequest> requests;  ///< the label, then all that are not ignored
   std::set<std::string> kept;
@@ -85,8 +87,9 @@ Uses find_uses(const Profile& profile, const LabelRole& label, const Columns& co
         list_named(column.name.substr(0, column.name.size() - kWeightsEnding.size()))) {
       continue;
     }
-    if (column.name == "qid" && label.task != Task::kMulticlass && !columns.keeps(column)) {
-      uses.group = &column;
+    if (column.name == kQueryColumn && !columns.kept.contains(column.name)) {
+      label.task == Task::kMulticlass ? leave_out(column, "it groups the rows")
+                                      : void(uses.group = &column);
       continue;
     }
     if (is_split_column(column)) {
@@ -155,6 +158,9 @@ Json data_section(const InitOptions& options, const FileOptions& files, const Co
   data["label"] = label.name;
   if (uses.group != nullptr && options.edges.empty()) {
     data["group"] = uses.group->name;
+    if (data.contains("valid") && uses.time == nullptr && uses.group->values.size() > 1) {
+      data["split_by_group"] = true;
+    }
   }
   if (split != nullptr) {
     data["split"] = split->name;
@@ -235,7 +241,9 @@ InitialConfig initial_config(const InitOptions& options) {
     }
     profile = profile_columns(options.file, files, spelling, requests);
   }
-  const LabelRole label = label_role(profile.columns[0]);
+  const LabelRole label =
+      label_role(profile.columns[0],
+                 std::ranges::count(profile.columns, kQueryColumn, &ColumnProfile::name) > 0);
   if (!columns.keeps(profile.columns[0])) {
     refuse_lone_labels(profile.columns[0], label.task);
   }

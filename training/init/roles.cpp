@@ -262,7 +262,7 @@ KeyedLabels by_key(const ColumnProfile& column, const std::vector<double>& keys,
   return pairs;
 }
 
-LabelRole label_role(const ColumnProfile& column) {
+LabelRole label_role(const ColumnProfile& column, bool grades) {
   const std::string name = quote(column.name);
   std::vector<double> values(column.values.size());
   const auto number_classes = [&](Task task) {
@@ -293,7 +293,7 @@ LabelRole label_role(const ColumnProfile& column) {
     const bool has_fractions =
         std::ranges::any_of(numbers, [](double number) { return number - std::floor(number) > 0; });
     if (has_fractions ||
-        (numeric == 1 && (kAmountWords.contains(word) || !(enumerated || named)))) {
+        (numeric == 1 && (grades || kAmountWords.contains(word) || !(enumerated || named)))) {
       label.task = Task::kRegression;
       values = numbers;
     }

@@ -51,7 +51,8 @@ using KeyedLabels = std::vector<std::pair<double, double>>;
 KeyedLabels by_key(const ColumnProfile& column, const std::vector<double>& keys,
                    const LabelRole& label);
 
-LabelRole label_role(const ColumnProfile& column);
+/// Numbers that are `grades` are never classes.
+LabelRole label_role(const ColumnProfile& column, bool grades);
 ColumnRole column_role(const ColumnProfile& column, const LabelRole& label, int64_t rows);
 
 }  // namespace sparseloom::training

@@ -61,15 +61,13 @@ Predictor::Predictor(const Node& config, Encoder encoder, RunFolder folder, at::
              {Purpose::kInference, device, folder_.path, ranks,
               StreamOptions{}.batch_size * ranks.size()}),
       objective_(make_objective(config, encoder_, model_)),
+      some_predictions_(objective_->predictions(model_.placeholder_output())),
       epoch_(load_weights(folder_, model_)) {
   model_.freeze();
 }
 
 void Predictor::with_rows(const Request& request, ReadOptions options,
                           c10::function_ref<void(const ExampleStream&)> use) const try {
-  if (request.data.empty()) {
-    throw UserError("--data must name a file");
-  }
   options.copy_columns = request.copy_columns;
   options.edges = request.edges;
   options.encoding = request.encoding;
@@ -158,8 +156,7 @@ Evaluation Predictor::evaluate(const Request& request) {
 
 void Predictor::predict(const Request& request) {
   check_output(request);
-  std::vector<OutputColumn> columns = output_columns(
-      request, {{"prediction", objective_->predictions(model_.placeholder_output())}});
+  std::vector<OutputColumn> columns = output_columns(request, {{"prediction", some_predictions_}});
   TableWriter writer(request.output, columns);
   with_rows(request, {.labels = false, .reads_item = true}, [&](const ExampleStream& stream) {
     for (int64_t rows = 0; std::optional<Examples> examples = stream();) {

@@ -75,6 +75,7 @@ class Predictor {
   at::Device device_;
   Model model_;
   std::unique_ptr<Objective> objective_;
+  Cells some_predictions_;  // for their type
   int64_t epoch_;
   std::mutex rankers_mutex_;
   std::array<std::shared_ptr<const Ranker>, 2> rankers_;

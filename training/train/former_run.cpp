@@ -94,7 +94,7 @@ NamedTensors state_of(const Model& model) {
 
 }  // namespace
 
-FormerRun::FormerRun(const Node& config, const RunFolder& new_folder)
+FormerRun::FormerRun(const Node& config, const RunFolder& new_folder, const Ranks& ranks)
     : folder_(former_folder(config["train"]["from"], new_folder)),
       scratch_folder_(new_folder.path),
       config_(folder_.read_manifest()["config"].json()),
@@ -103,6 +103,16 @@ FormerRun::FormerRun(const Node& config, const RunFolder& new_folder)
   if (!difference.empty()) {
     throw UserError(difference, ": differs from that of ", folder_.path.string(),
                     ", whose weights would not fit; undo that, or train without --from");
+  }
+  const Node valid = config["data"]["valid"];
+  const bool holds_out = (valid.is_number() && valid.number() > 0) || config["data"]["split"];
+  if (config_["train"]["refit"].is_number() && holds_out && !config["data"]["log"] &&
+      !config["train"]["refit"].is_number() && ranks.is_leader() &&
+      folder_.read_manifest()["fingerprint"]["data.train"].text() ==
+          data_fingerprint(config, task_of(config))["data.train"]) {
+    throw UserError("train.from: ", folder_.path.string(),
+                    " was refitted on these very files, so it "
+                    "knows their validation rows; give it new rows");
   }
 }
 

@@ -9,7 +9,7 @@ namespace sparseloom::training {
 class FormerRun {
  public:
   /// Refuses a config whose features or weights would mean something else than the run's.
-  FormerRun(const Node& config, const RunFolder& new_folder);
+  FormerRun(const Node& config, const RunFolder& new_folder, const Ranks& ranks);
 
   const Encoder& encoder() const { return encoder_; }
   /// Of the best model.

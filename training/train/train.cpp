@@ -135,7 +135,7 @@ std::string train(const Node& config, RunFolder folder, Start start, const Ranks
       from && start == Start::kResume &&
       std::ranges::any_of(folder.checkpoints(), [](auto& file) { return exists(file); });
   if (from && !goes_on) {
-    former.emplace(config, folder);
+    former.emplace(config, folder, ranks);
   }
   if (ranks.is_leader()) {
     Fingerprint fingerprint = data_fingerprint(config, task_of(config));

@@ -66,7 +66,8 @@ UnseenRows::UnseenRows(Model& model, const Objective& objective, const Schema& s
   for (size_t i = 0; i < schema.features.size(); ++i) {
     const FeatureInfo& feature = schema.features[i];
     const double rate = splits.unseen_rates()[i];
-    if (rate == 0 || feature.kind != FeatureKind::kId) {
+    if (rate == 0 || feature.kind != FeatureKind::kId ||
+        feature.table != schema.features[feature.first_twin].table) {
       continue;
     }
     // Where rare ids share the row, they say more about new ones than hidden ids do.
@@ -89,8 +90,11 @@ UnseenRows::UnseenRows(Model& model, const Objective& objective, const Schema& s
     }
     table.hidden = at::arange(std::ssize(tables_), rows, count,
                               sample_.batch.features[table.features[0]].ids.options());
-    for (const size_t feature : table.features) {
-      sample_.batch.features[feature].ids.index_fill_(0, table.hidden, 0);
+    for (size_t i = 0; i < schema.features.size(); ++i) {
+      if (splits.unseen_rates()[i] > 0 &&
+          std::ranges::count(table.features, schema.features[i].first_twin) > 0) {
+        sample_.batch.features[i].ids.index_fill_(0, table.hidden, 0);
+      }
     }
     tables_.push_back(std::move(table));
   }

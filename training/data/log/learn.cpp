@@ -85,13 +85,26 @@ void read_timelines(Encoding& encoding, const Encoding* former, const Vocabulary
   });
   log.timelines.flush();
   if (hold_out.outdated() > 0) {
-    note_skipped(spec.splits[0].files[0], hold_out.outdated(), "row",
+    note_skipped("the log", hold_out.outdated(), "row",
                  "from before their user's last one in train.from");
   }
   if (hold_out.dropped() > 0) {
-    note_skipped(spec.splits[0].files[0], hold_out.dropped(), "row",
+    note_skipped("the log", hold_out.dropped(), "row",
                  parties.is_ordered ? "with the user, item and time of an earlier one"
                                     : "with the user and item of an earlier one");
+  }
+}
+
+void note_lost_items(const Log& former, const Log& log) {
+  int64_t lost = 0;
+  for (int32_t item = 0; item < former.items.nobody(); ++item) {
+    lost += former.items.knows(item) && !log.items.knows(log.items.find(former.items.ids[item]))
+                ? 1
+                : 0;
+  }
+  if (lost > 0) {
+    note(concat("data.log.items no longer has ", lost,
+                " of the items that train.from knew by their attributes alone"));
   }
 }
 
@@ -102,7 +115,8 @@ void check_splits(const DataSpec& spec, const Log& log) {
   }
   if (std::ranges::max(log.users.counts) < 2) {
     throw UserError(key,
-                    ": no user has two training rows, so nothing shows which items go together");
+                    ": no user has two training rows, so nothing shows which items go together",
+                    log.rows[1] > 0 ? "; data.valid=0 trains on the held-out rows too" : "");
   }
   if (log.rows[1] == 0 && !spec.trains_on_valid && !spec.log.value().valid_from.empty()) {
     throw UserError(key, ": no row is as late as ", quote(spec.log->valid_from));
@@ -141,6 +155,9 @@ void learn_log(Encoding& encoding, const Encoding* former, const std::filesystem
   learner.finish(std::move(sightings));
   std::move(users).encode(encoding, learner, log->users);
   std::move(items).encode(encoding, learner, log->items);
+  if (former != nullptr) {
+    note_lost_items(*former->log, *log);
+  }
   encoding.log = log;
   encoding.set_identity();
 }

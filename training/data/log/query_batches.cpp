@@ -168,6 +168,9 @@ class RequestedBatches {
     const Log& log = *encoding_->log;
     std::optional<IdRows> rows = reader_->next(batch_size_);
     if (!rows) {
+      if (new_items_ > 0) {
+        note(concat(path_, ": ", new_items_, " of its items are new, and share one vector"));
+      }
       if (strangers_ > 0) {
         note(concat(path_, ": ", strangers_, strangers_ == 1 ? " user is" : " users are",
                     " not in the log"));
@@ -179,6 +182,7 @@ class RequestedBatches {
       const int32_t fresh = fresh_.users.find(rows->ids[0][row]);
       const bool has_fresh = fresh != Vocabulary::kUnknown;
       const int32_t item = rows->ids.size() > 1 ? log.items.find(rows->ids[1][row]) : 0;
+      new_items_ += item == log.items.nobody() ? 1 : 0;
       strangers_ += user == log.users.nobody() && !has_fresh ? 1 : 0;
       queries_.add(user,
                    {queries_.timeline_of(user).items,
@@ -211,6 +215,7 @@ class RequestedBatches {
   FurtherRows fresh_;
   Timelines::Chunk fresh_chunk_;
   int64_t strangers_ = 0;
+  int64_t new_items_ = 0;
 };
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "training/data/log/read_clicks.h"
 
+#include <unordered_set>
+
 namespace sparseloom::training {
 namespace {
 
@@ -100,10 +102,21 @@ FurtherRows read_further_rows(const Encoding& encoding, const Log& log, const In
     items[item] = own == log.items.nobody() ? own + item : own;
   }
   FurtherRows further{.timelines = Timelines(RecordFile::create(folder))};
-  const auto add = [&](int32_t /*user*/, std::vector<Click>& clicks) {
+  int64_t known = 0;
+  Timelines::Chunk chunk;
+  const auto add = [&](int32_t index, std::vector<Click>& clicks) {
     std::erase_if(clicks, [&](const Click& click) { return only && click.split != only; });
     for (Click& click : clicks) {
       click = {click.time, click.user, items[click.item], Split::kTest};
+    }
+    if (const int32_t user = log.users.find(reader.users[index]);
+        role == FileRole::kNew && !only && user != log.users.nobody()) {
+      // Exports of the latest rows overlap with the log.
+      const Timeline own = log.timelines.find(user, chunk);
+      const std::unordered_set<int32_t> owned(own.items.begin(), own.items.end());
+      known += static_cast<int64_t>(std::erase_if(clicks, [&](const Click& click) {
+        return owned.contains(click.item) && (!spec.log->is_ordered || click.time <= own.last_time);
+      }));
     }
     sort_by_time(clicks);
     further.timelines.add(clicks);
@@ -111,6 +124,9 @@ FurtherRows read_further_rows(const Encoding& encoding, const Log& log, const In
   };
   reader.clicks.for_each_user(positions_between(0, reader.users.size()), add);
   further.timelines.flush();
+  if (known > 0) {
+    note_skipped(input.name(), known, "row", "that the log already has");
+  }
   further.users = std::move(reader.users);
   return further;
 }
@@ -118,14 +134,19 @@ FurtherRows read_further_rows(const Encoding& encoding, const Log& log, const In
 void check_are_later(const FurtherRows& rows, const Log& log, const std::string& origin) {
   Timelines::Chunk further, own;
   for (int32_t index = 0; index < rows.users.size(); ++index) {
-    const double first = rows.timelines.find(index, further).first_time;
+    const Timeline later = rows.timelines.find(index, further);
     const int32_t user = log.users.find(rows.users[index]);
-    if (!std::isnan(first) && user != log.users.nobody() &&
-        first < log.timelines.find(user, own).last_time) {
-      throw UserError(origin, ": the user ", quote(rows.users[index]),
-                      " has a row that is earlier ",
-                      "than one in the log, so the model would see the future; hold out each ",
-                      "user's latest rows, or train without data.time");
+    if (std::isnan(later.first_time) || user == log.users.nobody()) {
+      continue;
+    }
+    const Timeline history = log.timelines.find(user, own);
+    if (later.first_time < history.last_time ||
+        (later.first_time == history.last_time &&
+         std::ranges::count(later.items, history.items.back()) > 0)) {
+      throw UserError(
+          origin, ": the user ", quote(rows.users[index]), " has a row that is in the log, or ",
+          "earlier than one there, so the model would see the future; score only rows that "
+          "follow the log's, or train without data.time");
     }
   }
 }

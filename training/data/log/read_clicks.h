@@ -24,7 +24,8 @@ struct ClickReader {
 /// within a split.
 void sort_by_time(std::vector<Click>& clicks);
 
-/// With `only`, a file that has the split column gives the rows of that split.
+/// With `only`, a file that has the split column gives the rows of that split. Without, a new file
+/// is a history, and gives the rows that the log lacks.
 FurtherRows read_further_rows(const Encoding& encoding, const Log& log, const Input& input,
                               FileRole role, std::optional<Split> only,
                               const std::string& text_encoding,

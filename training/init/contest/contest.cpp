@@ -15,6 +15,8 @@ constexpr int64_t kFewestRows = 2000;
 constexpr double kSampledRows = 100'000;
 constexpr double kSampledCells = 3'000'000;
 constexpr int64_t kMostEpochs = 30;
+/// A smaller share of the score is not worth a more complicated model.
+constexpr double kLeastGain = 0.001;
 
 class ScratchFolder {
  public:
@@ -56,7 +58,8 @@ class Contest {
     const std::optional<double> score = validate(variation);
     say(concat("  ", metric_, " ", score ? format_fixed(*score, 4) : "none", "  ",
                variation.description(), "\n"));
-    if (score && (!best_ || (lower_is_better(metric_) ? *score < *best_ : *score > *best_))) {
+    if (score && (!best_ || (lower_is_better(metric_) ? *best_ - *score : *score - *best_) >
+                                kLeastGain * *best_)) {
       best_ = score;
       leader_ = variation;
       first_ = first_.value_or(*score);
@@ -82,6 +85,8 @@ class Contest {
           train(Node(variation.applied_to(sampled)), {scratch_.path()}, Start::kOverwrite, Ranks());
       const Node score = Node(Json::parse(metrics))["valid"][metric_];
       return score ? std::optional(score.number()) : std::nullopt;
+    } catch (const Interrupted&) {  // Its message is about a checkpoint.
+      throw Interrupted("interrupted");
     } catch (const UserError&) {  // A sample may lack a class, or a variation the memory.
       return std::nullopt;
     }

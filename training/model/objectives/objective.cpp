@@ -210,7 +210,10 @@ class CrossEntropy : public Objective {
 }  // namespace
 
 void check_finite(const at::Tensor& outputs, int64_t rows_before) {
-  const at::Tensor is_finite = outputs.isfinite();
+  if (std::isfinite(outputs.sum().item<double>())) {
+    return;
+  }
+  const at::Tensor is_finite = outputs.isfinite();  // Finite numbers may have overflowed the sum.
   if (!is_finite.all().item<bool>()) {
     throw NotFinite(rows_before + (~is_finite).nonzero()[0][0].item<int64_t>());
   }

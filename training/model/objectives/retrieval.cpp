@@ -87,7 +87,7 @@ Evaluation Retrieval::evaluate(Model& model, const ExampleStream& stream) const 
   if (!evaluation.metrics[0].second) {
     note(item_feature() ? "the metrics are null, because no row is positive"
                         : "the metrics are null, because each user already has the held-out items; "
-                          "to predict repeats, set loss.include_seen to true");
+                          "to predict repeats in time, set loss.include_seen to true");
   }
   return evaluation;
 }

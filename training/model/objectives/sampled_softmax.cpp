@@ -53,6 +53,10 @@ SampledSoftmax::SampledSoftmax(const Node& config, Encoder encoder, Model& model
       item_(model.find_part(config["loss"]["item"])),
       includes_seen_(config["loss"]["include_seen"].boolean_or(false)) {
   const Node loss = config["loss"];
+  if (includes_seen_ && encoder_.schema().sequence_length == 0) {
+    loss["include_seen"].fail(
+        "needs a log with an order, since a set has no repeats to learn from");
+  }
   const auto query_sources = sources_of(loss["query"].text(), config["model"]);
   const auto item_sources = sources_of(loss["item"].text(), config["model"]);
   reads_history_ = query_sources.contains("history");

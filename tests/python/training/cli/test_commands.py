@@ -32,6 +32,7 @@ def test_binary_metrics_follow_from_the_predictions(project):
             "auc": pairs / truth.sum() / (1 - truth).sum(),
             "log_loss": -np.log(np.where(truth == 1, said, 1 - said)).mean(),
             "accuracy": ((said > 0.5) == truth).mean(),
+            "calibration": said.mean() / truth.mean(),
         },
         abs=1e-3,
     )

@@ -97,6 +97,8 @@ TABLE = DEFINITIONS["table"]["properties"]
 )
 def test_the_schema_has_each_sections_keys(project, path, definition):
     project.config["train"]["schedule"] = {"type": "linear"}
+    if path == "data.log":
+        project.config["loss"] = "sampled_softmax"
     section = project.config
     for key in filter(None, path.split(".")):
         section = section.setdefault(key, {})

@@ -35,9 +35,9 @@ def test_the_winner_does_as_the_contest_said(work, kind, metric):
         for line in work.stderr.splitlines()
         if line.startswith(f"  {metric} ")
     ]
-    _, best, winner = min(lines, key=lambda line: float(line[1]))
+    (best,) = (score for _, score, name in lines if f"chose {name}: its {metric}" in work.stderr)
     assert len(lines) >= 5
-    assert f"chose {winner}: its {metric} is" in work.stderr
+    assert float(best) == pytest.approx(min(float(line[1]) for line in lines), rel=0.002)
     assert float(best) < float(lines[0][1]) - 0.01
 
     flags = "--set=train.epochs=30", "--set=train.threads=1", "--set=train.device=cpu"

@@ -78,7 +78,10 @@ def test_a_column_that_cannot_be_text_is_named_with_a_way_out(work):
 def test_a_key_may_first_come_far_down_or_be_respelled(work):
     lines = [json.dumps({"a_b": "ab"[i % 2] * 200, "y": i % 3 % 2}) for i in range(12_000)]
     work.write("data.jsonl", "\n".join([*lines, '{"aB": "c", "x": "late", "y": 0}']))
-    assert list(json.loads(work.run("init", "data.jsonl", "--label=y"))["features"]) == ["a_b", "x"]
+    assert list(json.loads(work.run("init", "data.jsonl", "--label=y", "--quick"))["features"]) == [
+        "a_b",
+        "x",
+    ]
     rows = work.preview({"x": ID, "a_b": ID}, train="data.jsonl")
     assert rows[-1]["features"] == {"x": "late", "a_b": "c"}
 

@@ -66,6 +66,15 @@ def test_libffm_has_a_column_for_each_field(work):
     )
 
 
+def test_grades_are_numbers_and_queries_are_held_out_whole(work):
+    lines = [f"{i % 5} qid:{i // 20} 1:{i // 20} 2:{i % 7}\n" for i in range(600)]
+    work.write("data.svm", "".join(lines))
+    config = json.loads(work.run("init", "data.svm", "--label=label"))
+    assert config["loss"] == "mean_squared_error"
+    splits = [(row["split"], *row["features"]["feature_1"]) for row in previewed(work, config)]
+    assert (len(set(splits)), sum(split == "valid" for split, _ in splits)) == (30, 60)
+
+
 def test_a_bad_word_stops_at_its_line(work):
     work.write("data.svm", "+1 1:2\n-1 2:x\n")
     work.run("init", "data.svm", "--label=label", status=2)

@@ -52,6 +52,18 @@ def test_rows_in_memory_need_no_file_and_say_nothing(project, capfd, monkeypatch
     assert Path(tempfile.tempdir).stat().st_mtime_ns == untouched
 
 
+def test_one_row_in_any_form(project):
+    project.train()
+    run, row = sl.load("run"), {"user": "u1", "item": "i2", "seen": ["i3", "i4"], "price": 0.5}
+    columns = {name: [value] for name, value in row.items()}
+    expected = run.predict(pa.table(columns))
+    for data in [row, [row], columns, pd.DataFrame(columns), row | {"unused": object()}]:
+        assert torch.equal(run.predict(data), expected)
+    for data in [[1, 2], 7, None, pd.Series(row)]:
+        with pytest.raises(ValueError, match=r"rows|--data|no column"):
+            run.predict(data)
+
+
 def test_eight_threads_give_what_one_does(project):
     project.train()
     run = sl.load("run")
@@ -92,9 +104,13 @@ def test_python_trains_as_the_commands_do(work, frame, capfd):
     assert torch.equal(torch.get_rng_state(), state)
     assert torch.equal(run.predict(frame), sl.load("commands").predict(frame))
     assert json.loads(Path("python/metrics.json").read_text())["test"] == run.evaluate(frame[:100])
+    assert (
+        run.evaluate(frame, split="valid")
+        == json.loads(Path("python/metrics.json").read_text())["valid"]
+    )
     again = sl.train(config, frame, valid=0.3, from_run=run, set={"train.epochs": 1})
     assert again.evaluate(frame)["auc"] > 0.9
-    with pytest.raises(ValueError, match='^train, row 3, column "clicked"'):
+    with pytest.raises(ValueError, match=r'^train, row 3, column "clicked"'):
         sl.train(config, frame.assign(clicked=frame["clicked"].mask(frame.index == 2)), out="bad")
 
 

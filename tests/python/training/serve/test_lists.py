@@ -58,6 +58,12 @@ def test_fresh_clicks_count_without_training(run, times):
     assert run.recommend({"user": ["u0"]}, k=1, history=fresh)["item"] == [str((last + 2) % RING)]
 
 
+def test_rows_that_the_log_has_are_neither_fresh_nor_held_out(run):
+    assert run.recommend(USERS, history=LOG) == run.recommend(USERS)
+    with pytest.raises(ValueError, match="has a row that is in the log"):
+        run.evaluate(LOG[LOG["at"] == 5])
+
+
 def test_candidates_limit_the_lists_without_padding(run):
     listed = {"1", "20", "45"}
     found = lists(run.recommend(USERS, candidates={"item": [*listed, "1", "unheard of"]}), 1500)

@@ -141,6 +141,24 @@ def test_a_refit_is_a_run_on_all_rows_for_the_chosen_epochs(project, source):
     assert "already holds" in project.train(*flags, "--refit", status=2)
 
 
+@pytest.mark.parametrize("stops_in", ["before-refit", "."])
+def test_an_interrupted_refit_goes_on_to_replace_the_old_run(project, stops_in):
+    project.train(out="run", epochs=1)
+    settings = ["--set=train.epochs=12", "--set=train.checkpoint_steps=1"]
+    project.train("--refit", *settings, out="whole")
+    process = project.spawn(
+        "train", "config.json", "--out=run", "--refit", "--overwrite", *settings
+    )
+    sign = "epoch 1/" if stops_in == "before-refit" else "refitting on"
+    next(line for line in process.stderr if line.startswith(sign))
+    process.kill()
+    process.communicate()
+    project.train("--resume", *settings)
+    assert project.outcome()[0] == project.outcome("whole")[0]
+    assert not (project.folder / "run/before-refit").exists()
+    assert "knows their validation rows" in project.train("--from=run", out="again", status=2)
+
+
 def test_a_config_that_stops_early_cannot_overfit_for_want_of_validation_rows(work):
     frame = pd.DataFrame(clicks(1500, 0)).rename(columns={"clicked": "y"})[["price", "y"]]
     frame["noise"] = [f"n{i % 700}" for i in range(1500)]
