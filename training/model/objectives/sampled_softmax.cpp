@@ -35,7 +35,7 @@ struct LogPartition : torch::autograd::Function<LogPartition> {
 };
 
 Node loss_with_towers(const Node& config) {
-  const Node loss = config["loss"];
+  Node loss = config["loss"];
   if (!loss.is_object()) {
     loss.fail(R"(must name the layers that give the vectors, as in )",
               R"({"type": "sampled_softmax", "query": "taste", "item": "item"})");
