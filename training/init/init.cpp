@@ -40,7 +40,7 @@ Columns choose_columns(const InitOptions& options, const FileOptions& files) {
   Columns columns{{{header.name_of(options.label, "--label"), "--label"}}};
   std::set<std::string> taken = {columns.requests[0].name};
   for (const std::string& name : split_lists(options.ignore)) {
-    const std::string column = header.name_of(name, "--ignore");
+    const std::string& column = header.name_of(name, "--ignore");
     (!options.edges.empty() && is_named_as_nodes(column) ? columns.ignored : taken).insert(column);
   }
   if (!options.node.empty()) {

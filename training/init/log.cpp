@@ -70,7 +70,7 @@ class LogColumns {
     std::vector<ColumnRequest> requests =
         requests_for(header, data["log"]["user"], options_.ignore);
     std::erase_if(requests, [&](const ColumnRequest& request) {
-      return request.name == data["log"]["item"] ||
+      return request.name == data["log"]["item"].get<std::string>() ||
              request.name == given_["time"].text_or(data.value("time", ""));
     });
     if (requests.size() < 2) {

@@ -12,7 +12,7 @@
 namespace sparseloom::training {
 namespace {
 
-constexpr size_t kBlockCells = 1 << 18;
+constexpr size_t kTermsInABlock = 1 << 18;
 /// With more, LIBSVM's indices are one bag.
 constexpr size_t kMostNumbers = 200;
 
@@ -85,7 +85,7 @@ class LibsvmReader final : public FileReader {
     Block block{.source = {text_.name()},
                 .columns = std::vector<CellColumn>(wanted.size()),
                 .storage = arena};
-    for (size_t cells = 0; cells < kBlockCells && read_line(text_);
+    for (size_t cells = 0; cells < kTermsInABlock && read_line(text_);
          cells += wanted.size() + line_.terms.size()) {
       block.lines.push_back(line_number_);
       std::ranges::stable_sort(line_.terms, {}, &Term::field);

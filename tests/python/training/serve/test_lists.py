@@ -25,7 +25,18 @@ def ring_run(tmp_path_factory):
     flags = "--user", "user", "--item", "item", "--time", "at"
     config = subprocess.check_output([EXECUTABLE, "init", folder / "log.csv", *flags])
     (folder / "model.json").write_bytes(config)
-    assert main(["train", str(folder / "model.json"), "--out", str(folder / "run")]) == 0
+    assert (
+        main(
+            [
+                "train",
+                str(folder / "model.json"),
+                "--out",
+                str(folder / "run"),
+                "--set=train.device=cpu",
+            ]
+        )
+        == 0
+    )
     return folder / "run"
 
 
