@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 
 from bench_accuracy import DATA, trainer
-from bench_trainer import EXECUTABLE
+from bench_trainer import EXECUTABLE, peak_memory
 from harness import print_header, print_row
 from padded_peer import PaddedTraining
 
@@ -92,17 +92,12 @@ def generated_log(scale: int) -> pd.DataFrame:
 
 def measured(*arguments: str | Path) -> tuple[str, str]:
     """The time and the peak memory of one command."""
-    start, peak = time.time(), 0
-    with subprocess.Popen(
-        [*EXECUTABLE, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as process:
-        while process.poll() is None:  # Not ru_maxrss, which a child inherits from its parent.
-            status = Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")
-            peak = int(status[1].split()[0]) if len(status) > 1 else peak
-            time.sleep(0.02)
+    start, quiet = time.time(), subprocess.DEVNULL
+    with subprocess.Popen([*EXECUTABLE, *arguments], stdout=quiet, stderr=quiet) as process:
+        peak = peak_memory(process)
     if process.returncode != 0:
         sys.exit(f"{arguments[0]} failed")
-    return f"{time.time() - start:.1f} s", f"{peak / 1e3:.0f} MB"
+    return f"{time.time() - start:.1f} s", f"{peak / 1e6:.0f} MB"
 
 
 def print_growth(folder: Path) -> None:
