@@ -77,16 +77,6 @@ CSR normalize_by_degrees(const CSR& a) {
   return mul(mul(wide, scales.unsqueeze(-1)), scales.unsqueeze(-2)).to(a.values().scalar_type());
 }
 
-CSR graph_attention_weights(const Pattern& pattern, const at::Tensor& target_scores,
-                            const at::Tensor& source_scores, double negative_slope,
-                            const std::optional<at::Tensor>& bias) {
-  const at::Tensor scores = edge_scores(pattern, target_scores, source_scores).values();
-  at::Tensor biased = bias ? scores + *bias : scores;
-  // Autograd can follow the change in place only if it keeps the signs.
-  return softmax(CSR(pattern, negative_slope > 0 ? at::leaky_relu_(biased, negative_slope)
-                                                 : at::leaky_relu(biased, negative_slope)));
-}
-
 TORCH_LIBRARY_FRAGMENT(sparseloom, library) {
   define_sized_by_data_op<self_loops_op, self_loops_kernel>(
       library, SPARSELOOM_PATTERN_SCHEMA ") -> (Tensor, Tensor, Tensor, Tensor)");

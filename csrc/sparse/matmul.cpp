@@ -1,5 +1,6 @@
 #include "csrc/sparse/matmul.h"
 
+#include <ATen/Parallel.h>
 #include <sparseloom/ops.h>
 
 #include "csrc/core/launch.h"
@@ -8,6 +9,7 @@
 #include "csrc/sparse/pattern_cache.h"
 #include "csrc/sparse/pattern_op.h"
 #include "csrc/sparse/sampled_matmul.h"
+#include "csrc/sparse/scatter_kernel.h"
 
 namespace sparseloom {
 namespace {
@@ -53,6 +55,14 @@ at::Tensor matmul_kernel(const Pattern& pattern, const at::Tensor& values, const
   return out;
 }
 
+/// Whether `x` has the several narrow heads of graph attention, and the rest that a scatter needs.
+bool suits_scatter(const PatternView& pattern, int64_t heads, const at::Tensor& x) {
+  constexpr int64_t kMostHeadBytes = 64;
+  const int64_t head_bytes = x.size(-1) * x.element_size();
+  return x.is_cpu() && x.element_size() >= 4 && heads % 4 == 0 && head_bytes <= kMostHeadBytes &&
+         is_scatter_faster(pattern, heads * head_bytes, at::get_num_threads());
+}
+
 /// The gradients of `values` and `x`, in one pass.
 std::tuple<at::Tensor, at::Tensor> matmul_backward_kernel(const Pattern& pattern,
                                                           const at::Tensor& values,
@@ -66,8 +76,21 @@ std::tuple<at::Tensor, at::Tensor> matmul_backward_kernel(const Pattern& pattern
   if (x.is_meta() || x.numel() == 0) {
     return {grad_values.zero_(), grad_x};
   }
-  launch_matmul(oriented(checked(kMatmul, pattern), !transpose), values, grad, grad_x, x,
-                grad_values);
+  const Pattern valid = checked(kMatmul, pattern);
+  const int64_t heads = product(heads_of(values));
+  if (!transpose && suits_scatter(view_of(valid), heads, x)) {
+    launch_on_cpu(MatmulScatterArgs{.pattern = view_of(valid),
+                                    .heads = heads,
+                                    .dim = x.size(-1),
+                                    .dtype = dtype_of(x),
+                                    .values = input_of(values.contiguous()),
+                                    .x = input_of(x.contiguous()),
+                                    .grad = input_of(grad.contiguous()),
+                                    .grad_values = output_of(grad_values),
+                                    .grad_x = output_of(grad_x)});
+  } else {
+    launch_matmul(oriented(valid, !transpose), values, grad, grad_x, x, grad_values);
+  }
   return {grad_values, grad_x};
 }
 

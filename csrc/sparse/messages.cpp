@@ -1,12 +1,15 @@
 // One op for the aggregate and the scores; see messages_kernel.h.
 #include "csrc/sparse/messages.h"
 
+#include <ATen/Parallel.h>
+
 #include "csrc/core/launch.h"
 #include "csrc/sparse/entries.h"
 #include "csrc/sparse/messages_kernel.h"
 #include "csrc/sparse/pattern_cache.h"
 #include "csrc/sparse/pattern_op.h"
 #include "csrc/sparse/permute.h"
+#include "csrc/sparse/scatter_kernel.h"
 
 namespace sparseloom {
 namespace {
@@ -123,22 +126,34 @@ class MessageKernels {
     }
   }
 
-  /// Of the messages, and of their gradients. Either may be undefined.
-  void row_sums(const at::Tensor& values, const at::Tensor& gradients = {}) const {
-    run(MessageSumsArgs{values.defined() ? inputs() : inputs_for_gradients(), output_of(values),
-                        output_of(gradients)});
+  void sums(const at::Tensor& out) const {
+    run(MessageSumsArgs{inputs(), output_of(out), nullptr});
   }
   void scores(const at::Tensor& out) const { run(MessageScoresArgs{inputs(), output_of(out)}); }
   void extremes(bool is_minimum, const at::Tensor& out, const at::Tensor& ties) const {
     run(MessageExtremesArgs{inputs(), is_minimum, output_of(out), output_of(ties)});
   }
 
-  void source_gradients(const at::Tensor& out) const {
-    const Transposed walk = transposed_for_kernel(operands_.pattern);
-    MessageInputs along = inputs_for_gradients();
-    along.walk = view_of(walk.pattern);
-    along.order = indices_of(walk.order);
-    run(MessageSumsArgs{along, nullptr, output_of(out)});
+  /// Any may be undefined.
+  void node_gradients(const at::Tensor& grad_y, const at::Tensor& grad_targets,
+                      const at::Tensor& grad_sources) const {
+    const MessageSumsArgs rows{grad_y.defined() ? inputs() : inputs_for_gradients(),
+                               output_of(grad_y), output_of(grad_targets)};
+    if (grad_sources.defined() && grad_sources.is_cpu() && !extremes_.defined() &&
+        is_scatter_faster(rows.inputs.walk, rows.inputs.width() * grad_sources.element_size(),
+                          at::get_num_threads())) {
+      return launch_on_cpu(MessageScatterArgs{rows, output_of(grad_sources)});
+    }
+    if (grad_y.defined() || grad_targets.defined()) {
+      run(rows);
+    }
+    if (grad_sources.defined()) {
+      const Transposed walk = transposed_for_kernel(operands_.pattern);
+      MessageInputs along = inputs_for_gradients();
+      along.walk = view_of(walk.pattern);
+      along.order = indices_of(walk.order);
+      run(MessageSumsArgs{along, nullptr, output_of(grad_sources)});
+    }
   }
 
   /// Either may be undefined.
@@ -235,7 +250,7 @@ variable_list messages_kernel(const Pattern& pattern, const OptionalTensor& weig
   } else if (!out.is_meta() && out.numel() > 0) {
     const MessageKernels kernels(operands);
     y        ? kernels.scores(out)
-    : is_sum ? kernels.row_sums(out)
+    : is_sum ? kernels.sums(out)
              : kernels.extremes(static_cast<Reduce>(reduce) == Reduce::Min, out, ties);
   }
   return {out, ties};
@@ -283,12 +298,7 @@ MessageGradients messages_backward_kernel(const Pattern& pattern, const Optional
     if (grads[kWeights].defined()) {
       kernels.scores(grads[kWeights]);
     }
-    if (grads[kY].defined() || grads[kTargets].defined()) {
-      kernels.row_sums(grads[kY], grads[kTargets]);
-    }
-    if (grads[kSources].defined()) {
-      kernels.source_gradients(grads[kSources]);
-    }
+    kernels.node_gradients(grads[kY], grads[kTargets], grads[kSources]);
     if (grads[kEdges].defined() || grads[kProjection].defined()) {
       kernels.edge_gradients(grads[kEdges], grads[kProjection]);
     }

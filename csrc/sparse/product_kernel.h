@@ -12,6 +12,9 @@ inline int64_t cost_of_an_entry_times(const PatternView& b) {
   return 1 + b.nnz / (b.flat_rows() + 1);
 }
 
+/// Whether the CPU has nothing to gain from prefetching the rows of B.
+inline bool stays_in_cache(const PatternView& b) { return b.nnz < 1 << 15; }
+
 /// Finds the pattern of C. Only for the CPU; a GPU sorts the terms with torch.
 struct ProductPatternArgs {
   PatternView a;

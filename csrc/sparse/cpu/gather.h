@@ -36,6 +36,10 @@ struct Tile {
   C10_ALWAYS_INLINE void write(Math<T>* start, int vector, Vec<T> values) const {
     values.store(start + vector * kLanes<T>, count > 0 ? kLanes<T> : lanes);
   }
+
+  C10_ALWAYS_INLINE void add(Math<T>* start, int vector, Vec<T> values) const {
+    write(start, vector, read(start, vector) + values);
+  }
 };
 
 template <typename T, int count = 8, typename Body>
@@ -172,7 +176,7 @@ class Chunk {
         }
       }
       for (int v = 0; v < kVectors; ++v) {
-        tile.write(total + tile.offset, v, tile.read(total + tile.offset, v) + sums[v]);
+        tile.add(total + tile.offset, v, sums[v]);
       }
     });
   }
@@ -213,8 +217,7 @@ class Chunk {
     }
 #pragma GCC unroll 8
     for (int i = 0; i < 4 * kVectors; ++i) {
-      Math<T>* own = total + i / kVectors * dim;
-      tile.write(own, i % kVectors, tile.read(own, i % kVectors) + sums[i]);
+      tile.add(total + i / kVectors * dim, i % kVectors, sums[i]);
     }
   }
 

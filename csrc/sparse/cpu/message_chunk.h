@@ -5,6 +5,7 @@
 #pragma once
 
 #include "csrc/sparse/cpu/gather.h"
+#include "csrc/sparse/cpu/lanes.h"
 #include "csrc/sparse/messages_kernel.h"
 
 #define SPARSELOOM_INLINED __attribute__((always_inline))
@@ -47,6 +48,12 @@ C10_ALWAYS_INLINE void for_each_head_tile(int64_t heads, int64_t dim, const Visi
   }
 }
 
+template <typename T>
+T* filled_row(void* out, int64_t row, int64_t width, T value) {
+  return out == nullptr ? nullptr
+                        : std::fill_n(static_cast<T*>(out) + row * width, width, value) - width;
+}
+
 /// One vector of one entry's message. `y` and `extreme` are read only if they are used.
 template <typename T, int count>
 struct MessagePart {
@@ -57,12 +64,10 @@ struct MessagePart {
   const T* y;
   const T* extreme;
 
-  C10_ALWAYS_INLINE Vec<T> bent() const { return Vec<T>::blendv(z * slope, z, z > Vec<T>(0)); }
+  C10_ALWAYS_INLINE Vec<T> bent() const { return where_positive(z, z, z * slope); }
   C10_ALWAYS_INLINE Vec<T> value() const { return weight * bent(); }
   /// The derivative of the value by `z`.
-  C10_ALWAYS_INLINE Vec<T> steepness() const {
-    return Vec<T>::blendv(slope, Vec<T>(1), z > Vec<T>(0)) * weight;
-  }
+  C10_ALWAYS_INLINE Vec<T> steepness() const { return where_positive(z, weight, weight * slope); }
 
   /// `y`; with `of_extremes`, 0 where the message is not its row's extreme.
   template <bool of_extremes>
@@ -82,6 +87,9 @@ class MessageChunk {
         projected_(inputs.projection != nullptr ? kChunkEntries * inputs.width() : 0) {}
 
   int64_t size() const { return count_; }
+
+  /// Where entry i's other end starts in its operand. Past the chunk, it is only for prefetching.
+  int64_t other(int64_t i) const { return others_[i]; }
 
   /// The row of `y` that all of the chunk's entries have, if they have one.
   const T* common_y() const { return gathers_y_ ? nullptr : operands_.y; }
@@ -107,6 +115,7 @@ class MessageChunk {
       with_constant(reads_y && gathers_y_, [&](auto gathers_y) SPARSELOOM_INLINED {
         const Operands at = operands_.from(tile.offset);
         const Vec<T> slope(T(inputs_.slope));
+        const int64_t weights_ahead = inputs_.is_transposed() ? 0 : 1024 / sizeof(T);
         for (int64_t i = 0, end = count_; i < end; ++i) {
           const int64_t later = others_[i + kPrefetchEntries];
           prefetch(at.other + (later & at.other_mask), tile.kElements);
@@ -114,7 +123,7 @@ class MessageChunk {
             prefetch(at.y + later, tile.kElements);
             prefetch(at.extremes + later, of_extremes ? tile.kElements : 0);
           }
-          prefetch(at.weights + places_[i + kPrefetchEntries]);
+          prefetch(at.weights + places_[i + kPrefetchEntries] + weights_ahead);
           const T* other = at.other + (others_[i] & at.other_mask);
           const T* edge = has_edges ? at.edges + edges_[i] : nullptr;
           const T* weights = at.weights + places_[i];
@@ -170,6 +179,7 @@ class MessageChunk {
               sums[j] = v == 0 ? y * part.bent() : at::vec::fmadd(y, part.bent(), sums[j]);
             }
           }
+          prefetch_ahead(out + i * stride);
           keep_four(sum_lanes(sums), /*adds=*/tile.offset > 0, out + i * stride);
         }
       });

@@ -27,12 +27,6 @@ void dispatch_messages(const MessageInputs& inputs, const Body& body) {
   });
 }
 
-template <typename T>
-T* filled_row(void* out, int64_t row, int64_t width, T value) {
-  return out == nullptr ? nullptr
-                        : std::fill_n(static_cast<T*>(out) + row * width, width, value) - width;
-}
-
 /// Without `reads_y`, the gradients are multiplied by the chunk's common `y` only once.
 template <typename T, bool of_values, bool of_gradients, bool reads_y, bool of_extremes, int count>
 C10_NOINLINE void add_tile(const MessageChunk<T>& chunk, const HeadTile<T, count> tile, T* values,
@@ -49,18 +43,15 @@ C10_NOINLINE void add_tile(const MessageChunk<T>& chunk, const HeadTile<T, count
         reads_y ? at::vec::fmadd(steepness, part.template upstream<of_extremes>(), gradient_sums[v])
                 : gradient_sums[v] + steepness;
   });
-  const auto add = [&](T* totals, int v, Vec<T> sum) SPARSELOOM_INLINED {
-    tile.write(totals + tile.offset, v, tile.read(totals + tile.offset, v) + sum);
-  };
 #pragma GCC unroll 4
   for (int v = 0; v < tile.kVectors; ++v) {
     if (of_values) {
-      add(values, v, value_sums[v]);
+      tile.add(values + tile.offset, v, value_sums[v]);
     }
     if (of_gradients) {
-      add(gradients, v,
-          reads_y ? gradient_sums[v]
-                  : gradient_sums[v] * tile.read(chunk.common_y() + tile.offset, v));
+      tile.add(gradients + tile.offset, v,
+               reads_y ? gradient_sums[v]
+                       : gradient_sums[v] * tile.read(chunk.common_y() + tile.offset, v));
     }
   }
 }

@@ -16,6 +16,42 @@ namespace sparseloom {
 inline namespace CPU_CAPABILITY {
 namespace {
 
+/// A pattern's arrays as pointers, or as Indices. In rows of a few entries their branch counts.
+template <typename Array>
+struct TypedPattern {
+  explicit TypedPattern(const PatternView& view) : crow(typed(view.crow)), col(typed(view.col)) {}
+
+  static Array typed(Indices indices) {
+    if constexpr (std::is_pointer_v<Array>) {
+      return static_cast<Array>(indices.data);
+    } else {
+      return indices;
+    }
+  }
+
+  C10_ALWAYS_INLINE void prefetch_column(int64_t entry) const {
+    if constexpr (std::is_pointer_v<Array>) {
+      __builtin_prefetch(col + entry);
+    }
+  }
+
+  Array crow;
+  Array col;
+};
+
+/// Calls `body.operator()<Array>()`, with a pointer if all the patterns have one type.
+template <typename Body>
+void with_index_type(std::initializer_list<PatternView> patterns, const Body& body) {
+  const auto all_are = [&](bool is_64_bit) {
+    return std::ranges::all_of(patterns, [&](const PatternView& pattern) {
+      return pattern.crow.is_64_bit == is_64_bit && pattern.col.is_64_bit == is_64_bit;
+    });
+  };
+  all_are(false)  ? body.template operator()<const int32_t*>()
+  : all_are(true) ? body.template operator()<const int64_t*>()
+                  : body.template operator()<Indices>();
+}
+
 /// One head's values.
 template <typename T, typename Heads>
 struct HeadValues {
@@ -26,31 +62,34 @@ struct HeadValues {
 };
 
 /// From the values of A to those of C, or in backward the reverse. `dense` is zero between rows.
-template <bool is_backward, typename T, typename Heads, typename Index>
-C10_NOINLINE void multiply_rows(const ProductPatterns patterns, const Index* b_col, int64_t begin,
-                                int64_t end, HeadValues<const T, Heads> input,
+template <bool is_backward, typename T, typename Heads, typename Array>
+C10_NOINLINE void multiply_rows(const ProductPatterns patterns, int64_t begin, int64_t end,
+                                HeadValues<const T, Heads> input,
                                 HeadValues<const T, Heads> b_values, HeadValues<T, Heads> out,
                                 T* __restrict dense) {
   constexpr int64_t kAhead = 4;
-  const auto& [a, b, c, heads, dtype] = patterns;
+  const TypedPattern<Array> a(patterns.a), b(patterns.b), c(patterns.c);
+  const bool prefetches = !stays_in_cache(patterns.b);
   for (int64_t row = begin; row < end; ++row) {
     const int64_t c_begin = c.crow[row];
     const int64_t c_end = c.crow[row + 1];
     for (int64_t entry = c_begin; is_backward && entry < c_end; ++entry) {
       dense[c.col[entry]] = input[entry];
     }
-    const int64_t base = a.column_base(row);
+    const int64_t base = patterns.a.column_base(row);
     for (int64_t entry = a.crow[row], a_end = a.crow[row + 1]; entry < a_end; ++entry) {
-      const int64_t later = b.crow[base + a.col[std::min(entry + kAhead, a.nnz - 1)]];
-      __builtin_prefetch(b_col + later);
-      __builtin_prefetch(b_values.first + later * b_values.heads);
+      if (prefetches) {
+        const int64_t later = b.crow[base + a.col[std::min(entry + kAhead, patterns.a.nnz - 1)]];
+        b.prefetch_column(later);
+        __builtin_prefetch(b_values.first + later * b_values.heads);
+      }
       const int64_t k = base + a.col[entry];
       T value = is_backward ? 0 : input[entry];
       for (int64_t i = b.crow[k], b_end = b.crow[k + 1]; i < b_end; ++i) {
         if constexpr (is_backward) {
-          value += dense[b_col[i]] * b_values[i];
+          value += dense[b.col[i]] * b_values[i];
         } else {
-          dense[b_col[i]] += value * b_values[i];
+          dense[b.col[i]] += value * b_values[i];
         }
       }
       if constexpr (is_backward) {
@@ -70,21 +109,17 @@ template <bool is_backward, typename T>
 void multiply_sparse(const ProductPatterns& patterns, const void* input, const void* b, void* out) {
   const auto on_rows = [&](int64_t begin, int64_t end) {
     std::vector<T> dense(patterns.c.columns);
-    const auto with = [&]<typename Heads>(Heads heads, const auto* b_col) {
-      for (int64_t head = 0; head < heads; ++head) {
-        multiply_rows<is_backward, T, Heads>(patterns, b_col, begin, end,
-                                             {static_cast<const T*>(input) + head, heads},
-                                             {static_cast<const T*>(b) + head, heads},
-                                             {static_cast<T*>(out) + head, heads}, dense.data());
-      }
+    const auto with = [&]<typename Heads>(Heads heads) {
+      with_index_type({patterns.a, patterns.b, patterns.c}, [&]<typename Array>() {
+        for (int64_t head = 0; head < heads; ++head) {
+          multiply_rows<is_backward, T, Heads, Array>(
+              patterns, begin, end, {static_cast<const T*>(input) + head, heads},
+              {static_cast<const T*>(b) + head, heads}, {static_cast<T*>(out) + head, heads},
+              dense.data());
+        }
+      });
     };
-    const auto with_columns = [&](auto heads) {
-      const Indices col = patterns.b.col;
-      col.is_64_bit ? with(heads, static_cast<const int64_t*>(col.data))
-                    : with(heads, static_cast<const int32_t*>(col.data));
-    };
-    patterns.heads == 1 ? with_columns(std::integral_constant<int64_t, 1>())
-                        : with_columns(patterns.heads);
+    patterns.heads == 1 ? with(std::integral_constant<int64_t, 1>()) : with(patterns.heads);
   };
   parallel_for_rows(patterns.a.crow, patterns.a.flat_rows(), cost_of_an_entry_times(patterns.b),
                     on_rows);

@@ -80,9 +80,10 @@ class BitSorter {
   }
 
   /// `numbers` have room for two more.
-  void sort(std::span<int64_t> numbers) {
+  std::span<int64_t> sort(std::span<int64_t> numbers) {
     if (numbers.size() <= 4) {
-      return std::sort(numbers.begin(), numbers.end());
+      std::ranges::sort(numbers);
+      return numbers;
     }
     for (int shift = 0; std::vector<uint64_t>& level : levels_) {
       for (const uint64_t number : numbers) {
@@ -100,6 +101,7 @@ class BitSorter {
       words = next - numbers.data();
       std::copy_n(numbers.data(), level + 1 == levels_.rend() ? 0 : words, spare_.begin());
     }
+    return numbers;
   }
 
  private:
@@ -125,6 +127,21 @@ C10_NOINLINE std::span<int64_t> join_rows(const PatternView a, const PackedRows&
   return {touched, count};
 }
 
+/// As `join_rows`, for at most 64 words. A register then says which were set, and in order.
+C10_NOINLINE std::span<int64_t> join_narrow_rows(const PatternView a, const PackedRows& b,
+                                                 int64_t row, uint64_t* __restrict bits,
+                                                 int64_t* __restrict touched) {
+  const std::span<const ColumnWord>* rows = b.rows() + a.column_base(row);
+  uint64_t words = 0;
+  for (int64_t entry = a.crow[row], end = a.crow[row + 1]; entry < end; ++entry) {
+    for (const ColumnWord word : rows[a.col[entry]]) {
+      words |= uint64_t{1} << word.index;
+      bits[word.index] |= word.bits;
+    }
+  }
+  return {touched, list_bits(words, 0, touched)};
+}
+
 /// The columns of some rows from `first_row` on, until it is known where they go.
 template <typename Index>
 struct ColumnBlock {
@@ -143,8 +160,9 @@ std::vector<ColumnBlock<Index>> find_columns(const ProductPatternArgs& args, con
   BitSorter sorter(std::ssize(bits));
   std::vector<ColumnBlock<Index>> blocks;
   for (int64_t row = begin; row < end; ++row) {
-    const std::span<int64_t> words = join_rows(args.a, b, row, bits.data(), touched.data());
-    sorter.sort(words);
+    const std::span<int64_t> words =
+        bits.size() <= 64 ? join_narrow_rows(args.a, b, row, bits.data(), touched.data())
+                          : sorter.sort(join_rows(args.a, b, row, bits.data(), touched.data()));
     const int64_t most = 64 * std::ssize(words) + 2;
     if (blocks.empty() || blocks.back().count + most > blocks.back().room) {
       blocks.push_back({row, kBlockColumns + most});

@@ -12,6 +12,7 @@
 
 #include "csrc/core/parallel.h"
 #include "csrc/sparse/cpu/exp.h"
+#include "csrc/sparse/cpu/lanes.h"
 
 namespace sparseloom {
 inline namespace CPU_CAPABILITY {
@@ -70,16 +71,45 @@ struct EntryLanes {
     return terms;
   }
 
-  C10_ALWAYS_INLINE Vec<T> max(const T* x) const {
+  C10_ALWAYS_INLINE Vec<T> max(const T* x) const { return Vec<T>(max_lanes(max_in_lanes(x))); }
+
+  C10_ALWAYS_INLINE Vec<T> max_in_lanes(const T* x) const {
     const Vec<T> lowest(kMinusInfinity<T>);
     Vec<T> result = lowest;
     for_each([&](int64_t i) {
       result = larger(result, Vec<T>::blendv(lowest, load(x + i), lanes_below<T>(end - i)));
     });
-    return Vec<T>(max_lanes(result));
+    return result;
   }
 
   int64_t distinct_lanes() const { return 1; }
+};
+
+/// A row whose heads fit into a vector several times, so that the lanes hold several entries.
+template <typename T>
+struct PackedLanes : EntryLanes<T, 1> {
+  int64_t heads;
+
+  template <typename Term>
+  C10_ALWAYS_INLINE Vec<T> sum(const Term& term) const {
+    return fold(this->sum_in_lanes(term), std::plus());
+  }
+
+  C10_ALWAYS_INLINE Vec<T> max(const T* x) const { return fold(this->max_in_lanes(x), larger<T>); }
+
+  int64_t distinct_lanes() const { return heads; }
+
+ private:
+  /// Gives each lane the combination of all the lanes of its head.
+  template <int64_t distance = kLanes<T> / 2, typename Combine>
+  C10_ALWAYS_INLINE Vec<T> fold(Vec<T> values, const Combine& combine) const {
+    if constexpr (distance > 1) {
+      if (distance >= heads) {
+        return fold<distance / 2>(combine(values, swap_lanes<distance>(values)), combine);
+      }
+    }
+    return values;
+  }
 };
 
 /// Up to a vector's worth of a row's heads: each lane follows one head down the entries.
@@ -136,6 +166,8 @@ struct Block {
       const int64_t end = crow[row + 1] * heads - start;
       if (heads == 1) {
         visit(EntryLanes<T>{begin, end});
+      } else if (heads < kLanes<T> && (heads & (heads - 1)) == 0) {
+        visit(PackedLanes<T>{{begin, end}, heads});
       } else {
         // The last heads go first, since their stores may spill onto the next entry's first.
         for (int64_t head = (heads - 1) / kLanes<T> * kLanes<T>; head >= 0; head -= kLanes<T>) {

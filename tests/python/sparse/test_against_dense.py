@@ -64,6 +64,16 @@ def test_softmax_of_mostly_long_or_short_rows(dtype, offset, usual, device):
     problem.assert_matches_dense()
 
 
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("heads", [2, 4, 8, 16])
+def test_softmax_with_several_entries_in_a_vector(name, dtype, heads, device):
+    A = with_row_lengths([1, 0, 2, 3, 4, 5, 7, 8, 9, 700, 0, 1], device)
+    problem = Problem(name, A, A, heads=(heads,), dtype=dtype)
+    problem.inputs[0].data[A.indices()[0] % 3 == 0, 1] -= 30  # One head of these needs a shift.
+    problem.assert_matches_dense()
+
+
 @pytest.mark.parametrize("length", [5, 300])
 def test_softmax_of_logits_of_every_magnitude(length, device):
     scales = torch.logspace(-2, 37, 400, device=device)[:, None]
