@@ -2,6 +2,7 @@
 #include <arrow/csv/parser.h>
 
 #include <algorithm>
+#include <bitset>
 #include <map>
 #include <numeric>
 #include <set>
@@ -126,7 +127,9 @@ class CsvReader final : public FileReader {
 
   /// Consumes whole rows; null if none is pending.
   std::shared_ptr<BlockParser> parse() {
-    auto parser = std::make_shared<BlockParser>(options_, width(), /*first_row=*/0);
+    arrow::csv::ParseOptions options = options_;
+    options.quoting &= text_.pending().find('"') != std::string_view::npos;  // Faster without.
+    auto parser = std::make_shared<BlockParser>(options, width(), /*first_row=*/0);
     uint32_t size = 0;
     odd_rows_.clear();
     check_read(parser->Parse(text_.pending(), &size), text_.name());
@@ -149,17 +152,18 @@ class CsvReader final : public FileReader {
     for (const auto& [position, as_text] : columns) {
       auto& cells = block.columns.emplace_back().cells;
       if (position != kAbsent) {
-        cells.resize(block.size());
-        for_each_cell(*parser, position,
-                      [cell = cells.data()](size_t row, std::string_view text, bool) {
-                        cell[row] = Cell(text);
-                      });
+        cells.reserve(block.size());
+        for_each_cell(*parser, position, [&](size_t /*row*/, std::string_view text, bool) {
+          cells.emplace_back(text);
+        });
         for (size_t row = 0; may_need_trimming_ && row < cells.size(); ++row) {
           cells[row] = Cell(trim_field(cells[row].text()));
         }
       }
     }
-    drop_rows_without_data(*parser, block);
+    if (may_lack_data(*parser)) {
+      drop_rows_without_data(*parser, block);
+    }
     return block;
   }
 
@@ -242,6 +246,20 @@ class CsvReader final : public FileReader {
       std::erase_if(rows, [&](int32_t row) { return differs[row]; });
     }
     return rows;
+  }
+
+  /// Whether a row starts as a blank one or a header could. In most files none does.
+  bool may_lack_data(const BlockParser& parser) const {
+    std::bitset<256> initials;
+    for (const std::string& name : layout_.names) {
+      initials.set(static_cast<unsigned char>(name[0]));
+    }
+    bool found = false;
+    for_each_cell(parser, 0, [&](size_t /*row*/, std::string_view cell, bool /*is_quoted*/) {
+      const auto initial = static_cast<unsigned char>(cell.empty() ? ' ' : cell[0]);
+      found |= initial <= '#' || initial > '~' || initials[initial];
+    });
+    return found;
   }
 
   /// Blank rows, and the header again, as when files are joined.
