@@ -30,6 +30,19 @@ if(SPARSELOOM_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
+# Compiles up to `count` files of a folder as one unit, since they instantiate the same templates.
+function(compile_by_folder target count)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    math(EXPR group "(${files_in_${folder}} + 0) / ${count}")
+    math(EXPR files_in_${folder} "${files_in_${folder}} + 1")
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder}_${group})
+  endforeach()
+endfunction()
+
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # These settings let ccache see through the precompiled header and share between checkouts.

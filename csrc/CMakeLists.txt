@@ -15,15 +15,7 @@ list(FILTER sources EXCLUDE REGEX "/(cpu|cuda)/[^/]+$")
 add_library(sparseloom_ops OBJECT ${sources})
 target_link_libraries(sparseloom_ops PRIVATE sparseloom_private_headers torch::cpu nlohmann_json::nlohmann_json)
 use_torch_pch(sparseloom_ops)
-# A few files of a folder are compiled together, since they instantiate the same torch templates.
-set_target_properties(sparseloom_ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(source IN LISTS sources)
-  cmake_path(GET source PARENT_PATH folder)
-  cmake_path(GET folder FILENAME folder)
-  math(EXPR group "(${files_in_${folder}} + 0) / 7")
-  math(EXPR files_in_${folder} "${files_in_${folder}} + 1")
-  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder}_${group})
-endforeach()
+compile_by_folder(sparseloom_ops 7)
 
 # All of the library's objects, which its tests link too, to reach what is hidden. The portable ones
 # are those that need no CUDA.
@@ -60,6 +52,7 @@ foreach(isa IN LISTS instruction_sets)
   target_compile_options(${target} PRIVATE ${${isa}_flags} -fno-math-errno -fno-trapping-math -fwrapv
                          -Wno-psabi -Wno-unknown-pragmas
                          ${optimization})
+  target_precompile_headers(${target} PRIVATE <ATen/cpu/vec/functional.h> <ATen/cpu/vec/vec.h>)
   # Instrumenting the kernels takes minutes for each set, so on x86 only AVX2 gets the sanitizers.
   if(SPARSELOOM_SANITIZE AND AVX2 IN_LIST instruction_sets AND NOT isa STREQUAL AVX2)
     target_compile_options(${target} PRIVATE -fno-sanitize=all)

@@ -3,6 +3,8 @@ file(GLOB arrow_libraries CONFIGURE_DEPENDS "${ARROW_DIR}/libarrow.so.*00" "${AR
 if(NOT arrow_libraries)
   message(FATAL_ERROR "pyarrow is not installed for ${Python_EXECUTABLE}; run `make build`.")
 endif()
+string(REGEX MATCH "([0-9]+)00$" version "${arrow_libraries}")
+set(ARROW_MAJOR ${CMAKE_MATCH_1} PARENT_SCOPE)
 add_library(arrow::arrow INTERFACE IMPORTED GLOBAL)
 target_include_directories(arrow::arrow INTERFACE "${ARROW_DIR}/include")
 target_link_libraries(arrow::arrow INTERFACE ${arrow_libraries})
@@ -18,17 +20,12 @@ target_include_directories(sparseloom_data PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(sparseloom_data
   PUBLIC nlohmann_json::nlohmann_json sparseloom_headers torch::cpu
   PRIVATE arrow::arrow Iconv::Iconv Threads::Threads)
+compile_by_folder(sparseloom_data 12)
 
-# The files of a folder are compiled together, so that torch's headers are paid for once.
-add_library(sparseloom_training SHARED)
-foreach(folder IN ITEMS model model/layers model/objectives serve train train/report init/contest cli)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
-  list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
-  target_sources(sparseloom_training PRIVATE ${sources})
-  cmake_path(GET folder FILENAME group)
-  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
-endforeach()
-set_target_properties(sparseloom_training PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS model/*.cpp serve/*.cpp train/*.cpp init/contest/*.cpp cli/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
+add_library(sparseloom_training SHARED ${sources})
+compile_by_folder(sparseloom_training 50)
 use_torch_pch(sparseloom_training)
 target_compile_definitions(sparseloom_training PRIVATE
   SPARSELOOM_VERSION="${PROJECT_VERSION}" $<$<BOOL:${SPARSELOOM_CUDA}>:SPARSELOOM_CUDA>)

@@ -19,6 +19,13 @@ constexpr int64_t kPrefetchEntries = 16;
 /// The rows of a larger operand mostly come from memory.
 constexpr int64_t kLargestCachedOperand = 8 << 20;
 
+/// Without AVX a Vec is an array. Tiles of several would spill, and take minutes to compile.
+#if defined(CPU_CAPABILITY_DEFAULT) && defined(__x86_64__)
+constexpr int kWidestTile = 1;
+#else
+constexpr int kWidestTile = 8;
+#endif
+
 /// `count` whole vectors at `offset`; or, for a count of 0, the `lanes` elements that are left.
 template <typename T, int count>
 struct Tile {
@@ -44,7 +51,9 @@ struct Tile {
 
 template <typename T, int count = 8, typename Body>
 C10_ALWAYS_INLINE void for_each_tile(int64_t dim, const Body& body, int64_t offset = 0) {
-  if constexpr (count > 0) {
+  if constexpr (count > kWidestTile) {
+    for_each_tile<T, kWidestTile>(dim, body, offset);
+  } else if constexpr (count > 0) {
     for (; dim - offset >= count * kLanes<T>; offset += count * kLanes<T>) {
       body(Tile<T, count>{offset, 0});
     }

@@ -38,8 +38,10 @@ C10_ALWAYS_INLINE int64_t multiply_in_fours(const Chunk& chunk, const Places& pl
     take_all(Tile<T, 0>{0, x.dim});
   } else if (x.dim == kLanes<T>) {
     take_all(Tile<T, 1>{});
-  } else if (x.dim == 2 * kLanes<T>) {
-    take_all(Tile<T, 2>{});
+  } else if constexpr (kWidestTile >= 2) {
+    if (x.dim == 2 * kLanes<T>) {
+      take_all(Tile<T, 2>{});
+    }
   }
   return head;
 }

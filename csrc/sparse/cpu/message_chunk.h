@@ -36,8 +36,10 @@ C10_ALWAYS_INLINE void for_each_head_tile(int64_t heads, int64_t dim, const Visi
     visit(tile);
   };
   for (int64_t end = run; offset < heads * dim; end += run) {
-    while (end - offset >= 4 * kLanes<T>) {
-      take(HeadTile<T, 4>{{offset, 0}});
+    if constexpr (kWidestTile >= 4) {
+      while (end - offset >= 4 * kLanes<T>) {
+        take(HeadTile<T, 4>{{offset, 0}});
+      }
     }
     while (end - offset >= kLanes<T>) {
       take(HeadTile<T, 1>{{offset, 0}});
