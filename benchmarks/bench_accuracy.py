@@ -34,7 +34,10 @@ def trainer(*arguments: str | Path) -> str:
 
 def shipped(name: str, metric: str, *settings: str, seeds: int = 1) -> Model:
     if name.startswith("movielens"):
-        settings += (f"data.test={DATA / 'movielens' / 'test.csv'}",)
+        files = {"train": "movielens/train.csv", "test": "movielens/test.csv"}
+    else:
+        files = {"train": "cora/nodes.csv", "graph.edges": "cora/edges.csv"}
+    settings += tuple(f"data.{key}={DATA / file}" for key, file in files.items())
     return Model(f"`{name}`", ROOT / "configs" / f"{name}.json", metric, settings, seeds)
 
 
@@ -55,9 +58,9 @@ def models(folder: Path) -> list[Model]:
         shipped("movielens_mf", "rmse", *narrow)._replace(name="the same with bfloat16 tables"),
         *(shipped(f"movielens_{name}", "auc") for name in ("attention", "deepfm", "dcn", "dlrm")),
         shipped("movielens_two_tower", "recall@10"),
-        *(shipped(f"cora_{name}", "accuracy", seeds=10) for name in ("gcn", "gat")),
-        from_init_on_a_graph(folder, "cora", "label", "accuracy", seeds=10),
-        from_init_on_a_graph(folder, "citeseer", "label", "accuracy", seeds=10),
+        *(shipped(f"cora_{name}", "accuracy", seeds=5) for name in ("gcn", "gat")),
+        from_init_on_a_graph(folder, "cora", "label", "accuracy", seeds=5),
+        from_init_on_a_graph(folder, "citeseer", "label", "accuracy", seeds=5),
         from_init_on_a_graph(folder, "tolokers", "banned", "auc", seeds=1),
     ]
 

@@ -99,26 +99,24 @@ def report_sparse_ops(device: torch.device, scale: float) -> None:
     for workload in (graph, attention):
         name = workload.__name__
         A = workload(int(ENTRIES * scale), device)
-        report(f"softmax, {name}", softmax_steps(A), None, atol=1e-5)
+        report(f"softmax, {name}", softmax_steps(A), atol=1e-5)
         A = workload(int(ENTRIES * scale) // 5, device)
-        report(f"softmax, 8 heads, {name}", softmax_steps(A, (8,)), None, atol=1e-5)
-        report(f"matmul, 64 columns, {name}", matmul_steps(A), None)
+        report(f"softmax, 8 heads, {name}", softmax_steps(A, (8,)), atol=1e-5)
+        report(f"matmul, 64 columns, {name}", matmul_steps(A))
 
 
 def report_attention(device: torch.device, scale: float) -> None:
     print_header("Attention on a GPU, forward + backward", COMPARISON_COLUMNS)
     report = functools.partial(compare, rounds=2, calls=3)
     A = graph(int(ENTRIES * scale) // 5, device)
-    for form, compiled in (("", False), (", compiled peer", True)):
-        steps = attention_steps(A, 4, 16, geometric_attention(A, compiled))
-        report(f"graph attention, 4 heads of 16{form}", steps, None)
+    report("graph attention, 4 heads of 16", attention_steps(A, 4, 16, geometric_attention(A)))
     for tokens in (int(4096 * scale), int(16384 * scale)):
         A = sl.CSR.from_scipy(window(tokens, 96, random_others=32)).to(device)
         for dtype, tolerance in ((torch.float32, 1e-3), (torch.bfloat16, 0.1)):
             mask = A.with_values(A.values.to(dtype))
             work = f"masked attention, {tokens} tokens, {str(dtype).removeprefix('torch.')}"
-            steps = attention_steps(mask, 4, 64, dense_attention(mask))
-            report(work, steps, None, calls=CALLS, rtol=tolerance, atol=tolerance)
+            steps = attention_steps(mask, 4, 64, dense_attention(mask), with_dgl=False)
+            report(work, steps, calls=CALLS, rtol=tolerance, atol=tolerance)
 
 
 def report_embedding(name: str, workload: Workload, device: torch.device) -> None:

@@ -1,24 +1,15 @@
-"""Embedding steps and lookups against nn.EmbeddingBag and FBGEMM.
-
-FBGEMM runs under the Python that FBGEMM_PYTHON names, by default this one, if that has it.
-"""
+"""Embedding steps and lookups against nn.EmbeddingBag and FBGEMM."""
 
 import argparse
-import math
-import os
-import subprocess
-import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import sparseloom as sl
-from embedding_workloads import LEARNING_RATE, WORKLOADS, Workload, on_each
+from embedding_workloads import INITIAL_VALUE, LEARNING_RATE, WORKLOADS, Workload, on_each
 from harness import (
     COMPARISON_COLUMNS,
     LIMIT_COLUMNS,
@@ -30,10 +21,11 @@ from harness import (
     print_row,
     threads,
 )
+from remote import remote_steps
 
 CALLS = 4
 # These steps wait for memory, which a shared host slows down for seconds at a time.
-ROUNDS = 40
+ROUNDS = 16
 THREADS = (1, 2)
 # Pipelining saves only work on ids, which is little of a step unless there are many for each row.
 LONG_BAGS = Workload(tables=4, rows=250_000, dim=16, batch=2048, ids_per_example=100)
@@ -90,44 +82,11 @@ class Plain:
         self.lookup = torch.no_grad()(on_each(batches, forward))
 
 
-@contextmanager
-def fbgemm(workload: str, device: str) -> Iterator[Callable[[str, int], float] | None]:
-    """Gives a function that has FBGEMM do a task some times, or None."""
-    python = os.environ.get("FBGEMM_PYTHON", sys.executable)
-    probe = "import importlib.util as u, sys; sys.exit(u.find_spec('fbgemm_gpu') is None)"
-    if device != "cpu" or subprocess.run([python, "-c", probe]).returncode != 0:
-        yield None
-        return
-    command = [python, str(Path(__file__).with_name("fbgemm_peer.py")), workload]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as peer:
-
-        def ask(task: str, calls: int) -> float:
-            assert peer.stdin and peer.stdout
-            print(task, torch.get_num_threads(), calls, file=peer.stdin, flush=True)
-            return float(peer.stdout.readline())
-
-        yield ask
-
-
-def repeated(call: Call) -> Call:
-    def run() -> None:
-        for _ in range(CALLS):
-            call()
-
-    return run
-
-
-def compare(work: str, contenders: dict[str, Call], target: float | None) -> None:
-    """Each contender makes CALLS calls, so that asking another process costs next to nothing."""
-    # That process's idle threads spin for a while, on the cores that the next contender needs.
-    pause = 0.05 if "FBGEMM" in contenders else 0
-    for count in THREADS:
+def compare(work: str, contenders: Mapping[str, Call], counts: tuple[int, ...] = THREADS) -> None:
+    for count in counts:
         with threads(count):
-            best = best_times(contenders, ROUNDS, pause=pause)
-        times = {name: seconds / CALLS for name, seconds in best.items()}
-        print_comparison(f"{work}, {count} thread{'s' * (count > 1)}", times, target)
+            times = best_times(contenders, ROUNDS, CALLS)
+        print_comparison(f"{work}, {count} thread{'s' * (count > 1)}", times)
 
 
 def against_torch(name: str, work: Workload, device: str) -> None:
@@ -143,31 +102,30 @@ def against_torch(name: str, work: Workload, device: str) -> None:
         plain.step()
         for table, bag in zip(ours.tables(), plain.bags, strict=True):
             torch.testing.assert_close(table, bag.weight.detach(), atol=1e-4, rtol=0)
-        contenders = {"ours": repeated(ours.step), "nn.EmbeddingBag": repeated(plain.step)}
-        target = 5 if device != "cpu" else 12 if work.ids_per_example == 1 else 8
-        compare(f"{name}, {label}", contenders, target)
+        compare(f"{name}, {label}", {"ours": ours.step, "nn.EmbeddingBag": plain.step})
 
 
 def against_fbgemm(name: str, work: Workload, device: str) -> None:
+    """On one thread, which is all that FBGEMM's wheel has. Each side first takes one step."""
     optimizer = sl.optim.RowwiseAdagrad(LEARNING_RATE, initial_accumulator_value=0)
-    ours = Ours(work, optimizer, device, initializer=sl.Initializer("constant", 0.01))
+    ours = Ours(work, optimizer, device, initializer=sl.Initializer("constant", INITIAL_VALUE))
+    ours.step()
     plain = Plain(work, ours, torch.optim.SGD, device)
-    torch.testing.assert_close(list(ours.lookup().values()), plain.lookup())  # type: ignore[attr-defined]
-    lookups = {"ours": repeated(ours.lookup), "nn.EmbeddingBag": repeated(plain.lookup)}
-    with fbgemm(name, device) as ask:
-        if ask is None:
-            print_row(f"{name} step, row-wise Adagrad", "", "FBGEMM", "not available", "", "")
-        else:
-            ours.step()
-            checksum = sum(table.double().square().sum().item() for table in ours.tables())
-            assert math.isclose(ask("check", 1), checksum, rel_tol=1e-4)
-            steps: dict[str, Call] = {
-                "ours": repeated(ours.step),
-                "FBGEMM": partial(ask, "step", CALLS),
-            }
-            compare(f"{name} step, row-wise Adagrad", steps, 1.5)
-            lookups["FBGEMM"] = partial(ask, "lookup", CALLS)
-        compare(f"{name} lookup", lookups, 1.1)
+    peers = ["FBGEMM"] if device == "cpu" else []
+    assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=0)
+
+    expected = list(ours.lookup().values())  # type: ignore[attr-defined]
+    assert_close(plain.lookup(), expected)
+    lookups = remote_steps(peers, "lookup", workload=name)
+    for lookup in lookups.values():
+        assert_close(torch.from_numpy(lookup()[0]), torch.cat(expected, 1))
+    compare(
+        f"{name} lookup", {"ours": ours.lookup, "nn.EmbeddingBag": plain.lookup, **lookups}, (1,)
+    )
+
+    for peer, step in remote_steps(peers, "step", workload=name).items():
+        assert_close([torch.from_numpy(table) for table in step()], ours.tables())
+        compare(f"{name} step, row-wise Adagrad", {"ours": ours.step, peer: step}, (1,))
 
 
 def against_fixed(name: str, work: Workload, device: str) -> None:
@@ -177,8 +135,7 @@ def against_fixed(name: str, work: Workload, device: str) -> None:
     )
     for _ in dynamic.batches:
         dynamic.step()
-    contenders = {"ours": repeated(dynamic.step), "our fixed table": repeated(fixed.step)}
-    compare(name, contenders, round(1 / 1.5, 2))
+    compare(name, {"ours": dynamic.step, "our fixed table": fixed.step}, (1,))
 
 
 def table_size(device: str) -> None:

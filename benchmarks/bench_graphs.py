@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 import sparseloom as sl
 import workloads
-from harness import best_times, milliseconds, peak_bytes, print_header, print_row, threads
+from harness import as_ratio, best_times, milliseconds, peak_bytes, print_header, print_row, threads
 from peers import geometric, geometric_layers
-from sparse_contenders import Step
+from steps import Step
 
 WIDTH, HEADS, EDGE_DIM = 64, 4, 8
 COLUMNS = ("layer", "ours", "PyG's best form", "its time", "ratio", "our memory", "its memory")
@@ -104,14 +104,16 @@ def report(name: str, layer: Layer, graphs: list[Tensor]) -> None:
         for found, wanted in zip(peer(), expected, strict=True):
             # A ReLU whose input rounds to the other side of 0 changes a few elements.
             assert (found - wanted).norm() < 1e-3 * wanted.norm()
-    times = best_times({"ours": step, **steps}, rounds=5)
-    best = min(steps, key=times.__getitem__)
+    first = best_times(steps, rounds=0)
+    close = {name: steps[name] for name in steps if first[name] < 2 * min(first.values())}
+    times = best_times({"ours": step, **close}, rounds=7)
+    best = min(close, key=times.__getitem__)
     print_row(
         name,
         milliseconds(times["ours"]),
         best,
         milliseconds(times[best]),
-        f"{times[best] / times['ours']:.1f}x",
+        as_ratio(times[best] / times["ours"]),
         *(f"{peak_bytes(each) / 1e6:.0f} MB" for each in (step, steps[best])),
     )
 

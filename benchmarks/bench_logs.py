@@ -68,22 +68,17 @@ def print_race(config: Path, log: Path, our_start: float) -> None:
     )
     epochs, our_seconds = reach(our_start, ours)
     print_row("sparseloom", f"{goal:.4f}", epochs, f"{our_seconds:.0f} s", "")
-    for title, buckets in [
-        ("PyTorch, padded", False),
-        ("PyTorch, padded in buckets by length", True),
-    ]:
-        torch.manual_seed(0)
-        start = time.time()
-        epochs, seconds = reach(
-            start, PaddedTraining(log, json.loads(config.read_text()), buckets).epochs()
-        )
-        print_row(title, f"{goal:.4f}", epochs, f"{seconds:.0f} s", f"{seconds / our_seconds:.1f}x")
+    torch.manual_seed(0)
+    start = time.time()
+    epochs, seconds = reach(start, PaddedTraining(log, json.loads(config.read_text())).epochs())
+    ratio = f"{seconds / our_seconds:.1f}x"
+    print_row("PyTorch, in buckets by length", f"{goal:.4f}", epochs, f"{seconds:.0f} s", ratio)
 
 
 def generated_log(scale: int) -> pd.DataFrame:
     """About 27 rows for each user, most of them from one of many neighbourhoods of items."""
     random = np.random.default_rng(0)
-    users, items = 30_000 * scale, 41_000 * scale
+    users, items = 10_000 * scale, 14_000 * scale
     user = np.repeat(np.arange(users), random.geometric(1 / 20, users) + 7)
     offset = random.standard_cauchy(len(user)).clip(-1e4, 1e4) * 60
     item = (random.integers(items, size=users)[user] + offset.astype(int)) % items

@@ -24,7 +24,6 @@ from embedding_workloads import LEARNING_RATE, WORKLOADS, Workload
 from harness import milliseconds, print_header, print_row
 
 HASHED = Workload(tables=8, rows=2_000_000, dim=32, batch=4096, ids_per_example=1)
-MEMORY_TARGET = 0.35
 
 
 class Training:
@@ -54,7 +53,7 @@ class Training:
 
 
 def modelled_bytes(tables: int, distinct: float, dim: int, ranks: int) -> float:
-    """What a rank sends in a step for sharded float32 tables; see docs/distributed.md."""
+    """What a rank sends in a step for sharded float32 tables; see docs/sharding-costs.md."""
     data = tables * distinct * (ranks - 1) / ranks * (8 + 4 * dim + 8 + 4 * dim)
     return data + 2 * (ranks - 1) * 8 * (4 + tables)
 
@@ -128,13 +127,12 @@ def measure_memory(folder: str) -> dict[str, int]:
 def memory() -> None:
     total = HASHED.tables * HASHED.rows * (HASHED.dim + 1) * 4
     title = "The highest peak among 4 ranks, above idle"
-    print_header(title, ["after", "peak", "of the tables", "target"])
+    print_header(title, ["after", "peak", "of the tables"])
     with tempfile.TemporaryDirectory() as folder:
         by_rank = on_ranks(4, measure_memory, folder)
     for phase in by_rank[0]:
         peak = max(peaks[phase] for peaks in by_rank)
-        verdict = f"{MEMORY_TARGET:.0%}" + ("" if peak < MEMORY_TARGET * total else ", missed")
-        print_row(phase, f"{peak / 1e6:.0f} MB", f"{peak / total:.1%}", verdict)
+        print_row(phase, f"{peak / 1e6:.0f} MB", f"{peak / total:.1%}")
 
 
 def measure_time(name: str) -> list[float]:

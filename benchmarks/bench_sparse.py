@@ -1,4 +1,4 @@
-"""The sparse ops against torch.sparse, PyTorch Geometric and SciPy, in float32 on one thread.
+"""The sparse ops against each peer that has them, in float32 on one thread.
 
 Name sections on the command line to run only those.
 """
@@ -30,15 +30,15 @@ from sparse_contenders import (
     batched_attention_steps,
     blocked_attention,
     compare,
-    compiled_softmax_steps,
     dense_attention,
     from_coo_contenders,
     geometric_attention,
+    matmul_forward_steps,
     matmul_steps,
     mul_contenders,
-    product_contenders,
+    product_steps,
     softmax_steps,
-    union_contenders,
+    union_steps,
     unsorted_softmax_steps,
     vector_contenders,
 )
@@ -47,11 +47,10 @@ from sparse_contenders import (
 def softmax() -> None:
     print_header("Softmax, forward + backward", COMPARISON_COLUMNS)
     graph, attention = map(sl.CSR.from_scipy, (workloads.graph(), workloads.attention()))
-    compare("graph", softmax_steps(graph), 8, rounds=12)
-    compare("attention", softmax_steps(attention), 12, rounds=12)
-    compare("graph, 8 heads", softmax_steps(graph, (8,)), 8, rounds=2)
-    compare("attention, 8 heads", softmax_steps(attention, (8,)), None, rounds=2)
-    compare("graph, 8 heads, unsorted `index`", unsorted_softmax_steps(graph, 8), None, rounds=2)
+    compare("graph", softmax_steps(graph), rounds=8)
+    compare("attention", softmax_steps(attention), rounds=8)
+    compare("graph, 8 heads", softmax_steps(graph, (8,)), rounds=1)
+    compare("graph, 8 heads, unsorted `index`", unsorted_softmax_steps(graph, 8), rounds=1)
 
 
 def elementwise() -> None:
@@ -59,9 +58,8 @@ def elementwise() -> None:
     for workload in (workloads.graph, workloads.attention):
         a, b, name = workload(0), workload(1), workload.__name__
         for op in ("add", "maximum"):
-            first, again = union_contenders(a, b, op, rounds=7)
-            print_comparison(f"{op}, first call, {name}", best_times(first, rounds=7), 1.2)
-            print_comparison(f"{op}, same patterns again, {name}", best_times(again), 5)
+            compare(f"{op}, new patterns, {name}", union_steps(a, b, op, new_for=7), rounds=7)
+            compare(f"{op}, same patterns again, {name}", union_steps(a, b, op), rounds=7)
         print_comparison(f"mul, {name}", best_times(mul_contenders(a), rounds=20))
 
 
@@ -76,63 +74,52 @@ def near_scipy() -> None:
         "`from_coo`, shuffled": from_coo_contenders(a, shuffled),
         "`from_coo`, in the order of columns": from_coo_contenders(a, by_column),
         "`from_coo`, already sorted": from_coo_contenders(a, np.arange(a.nnz)),
-        "mul of two patterns, first call": union_contenders(a, workloads.graph(1), "mul", 7)[0],
         "matmul, one column, forward": vector_contenders(a),
     }
     for work, contenders in works.items():
         print_comparison(work, best_times(contenders, rounds=7))
+    compare("mul of two new patterns", union_steps(a, workloads.graph(1), "mul", new_for=7), 7)
 
 
 def matmul() -> None:
-    print_header("Matmul, 64 columns, forward + both gradients", COMPARISON_COLUMNS)
+    print_header("Matmul, 64 columns", COMPARISON_COLUMNS)
     for workload in (workloads.graph, workloads.attention):
-        compare(workload.__name__, matmul_steps(sl.CSR.from_scipy(workload())), 3, rounds=3)
+        A, name = sl.CSR.from_scipy(workload()), workload.__name__
+        compare(f"{name}, forward", matmul_forward_steps(A), rounds=3)
+        compare(f"{name}, forward + both gradients", matmul_steps(A), rounds=3)
 
 
 def sparse_products() -> None:
     print_header("Sparse times sparse", COMPARISON_COLUMNS)
     matrices = {"graph": workloads.graph(), **workloads.real_matrices()}
-    for name, matrix in matrices.items():
-        first, again = product_contenders(matrix, matrix.T.tocsr(), rounds=3)
-        print_comparison(f"{name}, new patterns", best_times(first, rounds=3))
-        print_comparison(f"{name}, same patterns again", best_times(again, rounds=3))
+    for name, a in matrices.items():
+        b, rounds = a.T.tocsr(), 1 if name == "graph" else 15
+        compare(f"{name}, new patterns", product_steps(a, b, new_for=rounds), rounds)
+        compare(f"{name}, same patterns again", product_steps(a, b), rounds)
 
 
 def attention() -> None:
     print_header("Attention, forward + backward", COMPARISON_COLUMNS)
     A = sl.CSR.from_scipy(workloads.graph())
-    on_graph = attention_steps(A, 4, 16, geometric_attention(A))
-    compare("graph, 4 heads of 16", on_graph, 8, rounds=1)
+    steps = attention_steps(A, 4, 16, geometric_attention(A))
+    compare("graph, 4 heads of 16", steps, rounds=1)
+    peaks = [f"{peak_bytes(steps[name]) / 1e6:.0f} MB" for name in ("ours", "PyG, compiled")]
     A = sl.CSR.from_scipy(workloads.window(4096, 96, random_others=32))
-    steps = attention_steps(A, 4, 64, dense_attention(A))
-    compare("4096 tokens, window of 96 + 32 random, 4 heads of 64", steps, 8, rounds=5)
-    ours, theirs = (peak_bytes(step) / 1e6 for step in on_graph.values())
-    print_header("Attention's peak memory on the graph", ("ours", "peer", "share", "target"))
-    print_row(f"{ours:.0f} MB", f"{theirs:.0f} MB", f"{ours / theirs:.2f}", 0.2)
-
-
-def compiled_peers() -> None:
-    print_header("Against peers under torch.compile, forward + backward", COMPARISON_COLUMNS)
-    for workload in (workloads.graph, workloads.attention):
-        compare(
-            f"softmax, {workload.__name__}",
-            compiled_softmax_steps(sl.CSR.from_scipy(workload())),
-            None,
-        )
-    A = sl.CSR.from_scipy(workloads.graph())
-    steps = attention_steps(A, 4, 16, geometric_attention(A, compiled=True))
-    compare("attention, graph, 4 heads of 16", steps, None, rounds=1)
+    steps = attention_steps(A, 4, 64, dense_attention(A) | geometric_attention(A))
+    compare("4096 tokens, window of 96 + 32 random, 4 heads of 64", steps, rounds=2)
+    print_header("Attention's peak memory on the graph", ("ours", "PyG, compiled"))
+    print_row(*peaks)
 
 
 def dense_crossover() -> None:
     print_header("Where dense attention catches up, 4 heads of 64", COMPARISON_COLUMNS)
     for density in (0.1, 0.3, 0.5, 0.7):
         A = sl.CSR.from_scipy(workloads.attention(tokens=2048, density=density))
-        steps = attention_steps(A, 4, 64, dense_attention(A))
-        compare(f"2048 tokens, density {density}", steps, None, rounds=1)
+        steps = attention_steps(A, 4, 64, dense_attention(A), with_dgl=False)
+        compare(f"2048 tokens, density {density}", steps, rounds=1)
     A = sl.CSR.from_scipy(workloads.window(4096, 128))
-    steps = attention_steps(A, 4, 64, blocked_attention(4096, 128))
-    compare("4096 tokens, plain window of 128", steps, None, rounds=3)
+    steps = attention_steps(A, 4, 64, blocked_attention(4096, 128), with_dgl=False)
+    compare("4096 tokens, plain window of 128", steps, rounds=3)
 
 
 def transformer_attention() -> None:
@@ -142,42 +129,39 @@ def transformer_attention() -> None:
         work = f"{batch} x {tokens} tokens, " + (
             "causal" if window == tokens else f"window of {window}"
         )
-        compare(work, steps, None, rounds=2)
+        compare(work, steps, rounds=1)
 
 
 def real_matrices() -> None:
     print_header("Real matrices, forward + backward", COMPARISON_COLUMNS)
     for name, matrix in workloads.real_matrices().items():
         A = sl.CSR.from_scipy(matrix)
-        compare(f"{name}, softmax", softmax_steps(A), None)
-        compare(f"{name}, softmax, 8 heads", softmax_steps(A, (8,)), None)
-        compare(f"{name}, matmul", matmul_steps(A), None)
+        compare(f"{name}, softmax", softmax_steps(A))
+        compare(f"{name}, matmul", matmul_steps(A))
         if matrix.shape[0] == matrix.shape[1]:
-            compare(
-                f"{name}, attention", attention_steps(A, 4, 16, geometric_attention(A)), None, 2
-            )
+            compare(f"{name}, attention", attention_steps(A, 4, 16, geometric_attention(A)))
 
 
 def overhead() -> None:
     A = sl.CSR.from_dense(torch.rand(10, 10) + 1)
-    values = A.values
-    calls = {"ours": lambda: sl.softmax(A), "dense": lambda: torch.softmax(values, 0)}
+    rows = A.values.view(10, 10)
+    torch.testing.assert_close(sl.softmax(A).values, torch.softmax(rows, 1).flatten())
+    calls = {"ours": lambda: sl.softmax(A), "dense": lambda: torch.softmax(rows, 1)}
     ours, dense = (seconds * 1e6 for seconds in best_times(calls, calls=2000).values())
-    print_header("A softmax of 100 entries", ("ours", "`torch.softmax`", "ours / dense", "target"))
-    print_row(f"{ours:.1f} µs", f"{dense:.1f} µs", f"{ours / dense:.1f}x", "within 5x")
+    print_header("A softmax of 100 entries", ("ours", "`torch.softmax`", "ours / dense"))
+    print_row(f"{ours:.1f} µs", f"{dense:.1f} µs", f"{ours / dense:.1f}x")
 
 
 def our_steps(nodes: int) -> Contenders:
     a, b = workloads.graph(0, nodes), workloads.graph(1, nodes)
-    first_add, add_again = union_contenders(a, b, "add", rounds=12)
     A = sl.CSR.from_scipy(a)
     return {
         "softmax": softmax_steps(A)["ours"],
-        "add, first call": first_add["ours"],
-        "add, same patterns again": add_again["ours"],
+        "add, new patterns": union_steps(a, b, "add", new_for=12)["ours"],
+        "add, same patterns again": union_steps(a, b, "add")["ours"],
         "mul": mul_contenders(a)["ours"],
         "matmul": matmul_steps(A)["ours"],
-        "attention": attention_steps(A, 4, 16, {})["ours"],
+        "attention": attention_steps(A, 4, 16, {}, with_dgl=False)["ours"],
     }
 
 
@@ -228,7 +212,7 @@ def limits() -> None:
             backward_of(lambda s, t: sl.edge_scores(A, s, t).values, u, u),
             pattern + 2 * u.nbytes + values,
         ),
-        "add, first call": (lambda: unseen.pop() + B, 3 * crow + 2 * union),
+        "add, new patterns": (lambda: unseen.pop() + B, 3 * crow + 2 * union),
         "add, same patterns again": (lambda: A + B, union),
         "add, backward": (
             backward_of(lambda a, b: (A.with_values(a) + B.with_values(b)).values, *both),
@@ -264,7 +248,6 @@ SECTIONS = [
     sparse_products,
     attention,
     transformer_attention,
-    compiled_peers,
     dense_crossover,
     real_matrices,
     overhead,

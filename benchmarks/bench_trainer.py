@@ -19,12 +19,12 @@ import torch
 import dlrm_peer
 import sparseloom
 from click_log import BATCH, COUNTS, DIM, IDS, SMALL, USUAL, Widths, dlrm_config, write_rows
-from harness import best_times, print_header, print_row
+from harness import as_ratio, best_times, print_header, print_row
 
 EXECUTABLE = [str(Path(sparseloom.__file__).parent / "bin" / "sparseloom")]
-COLUMNS = ("work", "ours", "against", "its figure", "ratio", "target")
+COLUMNS = ("work", "ours", "against", "its figure", "ratio")
 STEPS_ON_RANKS = 60
-ROUNDS = 3
+ROUNDS = 2
 
 
 class Outcome(NamedTuple):
@@ -92,18 +92,17 @@ class Benchmark:
             epochs.append(self.train(USUAL, f"train.max_steps={self.steps}").epoch)
         ours, steps = min(epoch["seconds"] for epoch in epochs), epochs[0]["step"]
         work = f"usual MLPs, {steps} steps"
-        report(work, ours, "the dense layers alone", min(dense) * steps, at_most=1.25)
+        report(work, ours, "the dense layers alone", min(dense) * steps)
 
     def small(self) -> None:
         turns = [(self.train_from_text(), self.peer_from_text()) for _ in range(ROUNDS)]
         ours, theirs = (
             Times(*map(min, zip(*side, strict=True))) for side in zip(*turns, strict=True)
         )
-        report("small MLPs, an epoch", ours.epoch, "PyTorch", theirs.epoch, faster=2)
-        print_row(
-            "its validation loss", f"{ours.loss:.4f}", "PyTorch", f"{theirs.loss:.4f}", "", ""
-        )
-        report("the same from the CSV", ours.whole, "pandas and PyTorch", theirs.whole, faster=3)
+        assert abs(ours.loss - theirs.loss) < 0.01 * theirs.loss, "the models differ"
+        report("small MLPs, an epoch", ours.epoch, "PyTorch", theirs.epoch)
+        print_row("its validation loss", f"{ours.loss:.4f}", "PyTorch", f"{theirs.loss:.4f}", "")
+        report("the same from the CSV", ours.whole, "pandas and PyTorch", theirs.whole)
 
     def train_from_text(self) -> Times:
         shutil.rmtree(self.folder / "cache", ignore_errors=True)
@@ -135,7 +134,7 @@ class Benchmark:
             settings.append(f"data.{file.stem}={parts}")
         many = self.train(SMALL, *settings).bytes_beside_tables
         work = f"peak memory beside the tables, {10 * self.rows:,} rows"
-        report(work, many / 1e6, f"{self.rows:,} rows", few / 1e6, at_most=1.2, unit="MB")
+        print_row(work, f"{many / 1e6:.0f} MB", f"{self.rows:,} rows", f"{few / 1e6:.0f} MB", "")
 
     def ranks(self) -> None:
         settings = "train.threads=1", f"train.max_steps={STEPS_ON_RANKS}"
@@ -156,37 +155,13 @@ class Benchmark:
             ]
         one, two, apart = map(min, zip(*turns, strict=True))
         work = f"usual MLPs, {STEPS_ON_RANKS} steps on two ranks of one thread"
-        report(work, two, "one rank", one, faster=1.5)
+        report(work, two, "one rank", one)
         limit = "its limit: two processes with half a batch each, which exchange nothing"
-        ratio = f"{one / apart:.2f}x as fast"
-        print_row(limit, f"{apart:.1f} s", "one rank", f"{one:.1f} s", ratio, "")
+        report(limit, apart, "one rank", one)
 
 
-def report(
-    work: str,
-    ours: float,
-    peer: str,
-    theirs: float,
-    *,
-    faster: float = 0,
-    at_most: float = 0,
-    unit: str = "s",
-) -> None:
-    """One row of COLUMNS, for a target that is either a speed-up or a ceiling."""
-    if faster:
-        ratio, target, holds = (
-            f"{theirs / ours:.2f}x as fast",
-            f"{faster:g}x",
-            theirs / ours >= faster,
-        )
-    else:
-        ratio, target, holds = (
-            f"{ours / theirs:.2f}x",
-            f"up to {at_most:g}x",
-            ours / theirs <= at_most,
-        )
-    verdict = target if holds else target + ", missed"
-    print_row(work, f"{ours:.1f} {unit}", peer, f"{theirs:.1f} {unit}", ratio, verdict)
+def report(work: str, ours: float, peer: str, theirs: float) -> None:
+    print_row(work, f"{ours:.1f} s", peer, f"{theirs:.1f} s", as_ratio(theirs / ours))
 
 
 def main() -> None:

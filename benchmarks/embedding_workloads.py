@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 LEARNING_RATE = 0.01
+INITIAL_VALUE = 0.01
 BATCHES = 16
 
 Batch = TypeVar("Batch")

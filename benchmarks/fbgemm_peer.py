@@ -1,46 +1,64 @@
-"""FBGEMM's table-batched embedding, in a process of its own since it may need another torch.
+"""FBGEMM's table-batched embedding; see remote.py. Its CPU wheel has no OpenMP."""
 
-Reads a line of "task threads calls" at a time, does that, and answers with a checksum.
-"""
-
-import sys
+import ctypes
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
-from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
-from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
-    ComputeDevice,
-    SplitTableBatchedEmbeddingBagsCodegen,
-)
 
-from embedding_workloads import LEARNING_RATE, WORKLOADS, on_each
+from embedding_workloads import INITIAL_VALUE, LEARNING_RATE, WORKLOADS, Workload, on_each
+from remote import serve
+from steps import as_arrays
+
+# Unless torch's symbols are global before its import, FBGEMM silently runs scalar reference code.
+ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch.so"), ctypes.RTLD_GLOBAL)
 
 
-def main() -> None:
-    work = WORKLOADS[sys.argv[1]]
-    module = SplitTableBatchedEmbeddingBagsCodegen(
-        [(work.rows, work.dim, EmbeddingLocation.HOST, ComputeDevice.CPU)] * work.tables,
+def module_for(work: Workload) -> Any:
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as batched
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+
+    table = work.rows, work.dim, batched.EmbeddingLocation.HOST, batched.ComputeDevice.CPU
+    module = batched.SplitTableBatchedEmbeddingBagsCodegen(
+        [table] * work.tables,
         optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
         learning_rate=LEARNING_RATE,
         device=torch.device("cpu"),
     )
-    tables = module.split_embedding_weights()
-    for table in tables:
-        table.fill_(0.01)
-    batches = [ids.flatten() for ids in work.ids("cpu")]
-    offsets = torch.arange(work.tables * work.batch + 1) * work.ids_per_example
-    upstream = work.upstream("cpu").transpose(0, 1).flatten(1)
-    step = on_each(batches, lambda ids: module(ids, offsets).backward(upstream))
-    lookup = torch.no_grad()(on_each(batches, lambda ids: module(ids, offsets)))
+    for weights in module.split_embedding_weights():
+        weights.fill_(INITIAL_VALUE)
+    return module
 
-    for line in sys.stdin:
-        task, threads, calls = line.split()
-        torch.set_num_threads(int(threads))
-        for _ in range(int(calls)):
-            lookup() if task == "lookup" else step()
-        print(sum(t.double().square().sum().item() for t in tables) if task == "check" else 0)
-        sys.stdout.flush()
+
+def on_batches(work: Workload, call: Callable[[torch.Tensor, torch.Tensor], object]) -> Any:
+    offsets = torch.arange(work.tables * work.batch + 1) * work.ids_per_example
+    return on_each([ids.flatten() for ids in work.ids("cpu")], lambda ids: call(ids, offsets))
+
+
+def lookup(workload: str) -> Callable[[], object]:
+    """After one step, so that the rows differ."""
+    work = WORKLOADS[workload]
+    module = module_for(work)
+    steps_of(module, work)()
+    return torch.no_grad()(on_batches(work, lambda *batch: [module(*batch)]))
+
+
+def steps_of(module: Any, work: Workload) -> Callable[[], object]:
+    upstream = work.upstream("cpu").transpose(0, 1).flatten(1)
+    tables = module.split_embedding_weights()
+
+    def train(ids: torch.Tensor, offsets: torch.Tensor) -> object:
+        module(ids, offsets).backward(upstream)
+        return tables
+
+    return on_batches(work, train)
+
+
+def step(workload: str) -> Callable[[], object]:
+    """Gives the tables."""
+    return steps_of(module_for(WORKLOADS[workload]), WORKLOADS[workload])
 
 
 if __name__ == "__main__":
-    main()
+    serve(lookup, step, as_arrays=as_arrays)

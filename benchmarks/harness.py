@@ -7,27 +7,32 @@ from contextlib import contextmanager
 
 import torch
 
+from remote import RemoteStep
+
 
 def best_times(
     contenders: Mapping[str, Callable[[], object]],
     rounds: int = 7,
     calls: int = 1,
-    pause: float = 0,
 ) -> dict[str, float]:
     """Each contender's best seconds per call. They take turns, so that noise hits all alike."""
     best = dict.fromkeys(contenders, float("inf"))
     gc.collect()
     for _ in range(rounds + 1):
         for name, contender in contenders.items():
-            _wait_for_device()
-            if pause:
-                time.sleep(pause)
-            start = time.perf_counter()
-            for _ in range(calls):
-                contender()
-            _wait_for_device()
-            best[name] = min(best[name], (time.perf_counter() - start) / calls)
+            best[name] = min(best[name], _seconds(contender, calls) / calls)
     return best
+
+
+def _seconds(contender: Callable[[], object], calls: int) -> float:
+    if isinstance(contender, RemoteStep):
+        return contender.seconds(calls)
+    _wait_for_device()
+    start = time.perf_counter()
+    for _ in range(calls):
+        contender()
+    _wait_for_device()
+    return time.perf_counter() - start
 
 
 def _wait_for_device() -> None:
@@ -69,16 +74,21 @@ def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds * 1e3:.0f} ms"
 
 
-COMPARISON_COLUMNS = ("work", "ours", "peer", "peer's time", "ratio", "target")
+def as_ratio(ratio: float) -> str:
+    return f"{ratio:.{1 + (ratio < 2)}f}x"
 
 
-def print_comparison(work: str, times: Mapping[str, float], target: float | None = None) -> None:
-    """One row of COMPARISON_COLUMNS: ``times["ours"]`` against the fastest of the others."""
-    peer = min((name for name in times if name != "ours"), key=lambda name: times[name])
-    ratio = times[peer] / times["ours"]
-    verdict = "" if target is None else f"{target:g}x" + ("" if ratio >= target else ", missed")
-    ours, theirs = milliseconds(times["ours"]), milliseconds(times[peer])
-    print_row(work, ours, peer, theirs, f"{ratio:.{1 + (ratio < 2)}f}x", verdict)
+COMPARISON_COLUMNS = ("work", "ours", "fastest peer", "its time", "ratio", "ratios to the others")
+
+
+def print_comparison(work: str, times: Mapping[str, float]) -> None:
+    """One row of COMPARISON_COLUMNS. Names that differ only after a comma are one peer."""
+    ratios: dict[str, tuple[str, str]] = {}
+    for name in sorted(times.keys() - {"ours"}, key=times.__getitem__):
+        ratios.setdefault(name.partition(",")[0], (name, as_ratio(times[name] / times["ours"])))
+    (peer, ratio), *others = ratios.values()
+    rest = "; ".join(" ".join(other) for other in others)
+    print_row(work, milliseconds(times["ours"]), peer, milliseconds(times[peer]), ratio, rest)
 
 
 LIMIT_COLUMNS = ("kernel", "bytes moved", "ours", "a copy that moves as many", "ours / copy")

@@ -48,11 +48,11 @@ class Block(nn.Module):
 class PaddedTraining:
     """Follows a config from `init`. Item 0 is the padding, which follows a sequence's items.
 
-    With `buckets`, a batch goes through the transformer in parts of similar length.
+    A batch goes through the transformer in parts of similar length.
     """
 
-    def __init__(self, log: Path, config: dict[str, Any], buckets: bool) -> None:
-        self.config, self.buckets = config, buckets
+    def __init__(self, log: Path, config: dict[str, Any]) -> None:
+        self.config = config
         columns = config["data"]["log"]
         self.length = columns.get("length", 50)
         rows = pd.read_csv(log).sort_values([columns["user"], config["data"]["time"]])
@@ -86,7 +86,7 @@ class PaddedTraining:
     def parts(self, sequences: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """The positions of some rows, and those rows cut to the longest of them."""
         lengths = sequences.count_nonzero(1)
-        groups = lengths.log2().ceil() if self.buckets else torch.zeros_like(lengths)
+        groups = lengths.log2().ceil()
         for group in groups.unique():
             rows = (groups == group).nonzero().squeeze(1)
             yield rows, sequences[rows, : lengths[rows].max()]

@@ -4,6 +4,7 @@ import argparse
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from chart import Bar, bar_chart
@@ -11,28 +12,32 @@ from chart import Bar, bar_chart
 HERE = Path(__file__).resolve().parent
 DOCS = HERE.parent / "docs" / "benchmarks"
 TABLE = re.compile(r"^#+ (?P<title>.+)\n\n(?P<rows>(?:\|.*\n)+)", re.MULTILINE)
+FBGEMM = "Steps and lookups against FBGEMM"
 
 # What the chart calls a row, then its table's title and its first cell.
 HEADLINES = [
     ("softmax, graph", "Softmax, forward + backward", "graph"),
-    ("softmax, attention mask", "Softmax, forward + backward", "attention"),
     ("add, known patterns", "Add, maximum and mul", "add, same patterns again, graph"),
-    ("matmul, 64 columns", "Matmul, 64 columns, forward + both gradients", "graph"),
+    ("add, new patterns", "Add, maximum and mul", "add, new patterns, graph"),
+    ("matmul, 64 columns", "Matmul, 64 columns", "graph, forward + both gradients"),
     ("graph attention", "Attention, forward + backward", "graph, 4 heads of 16"),
-    ("embedding step, one-hot", "Steps against PyTorch", "one-hot, Adagrad, 1 thread"),
-    ("embedding step, multi-hot", "Steps against PyTorch", "multi-hot, Adagrad, 1 thread"),
+    ("GATConv, Tolokers", "Layers on Tolokers", "GAT"),
+    ("GCNConv, Tolokers", "Layers on Tolokers", "GCN"),
+    ("embedding step, one-hot", FBGEMM, "one-hot step, row-wise Adagrad, 1 thread"),
+    ("embedding step, multi-hot", FBGEMM, "multi-hot step, row-wise Adagrad, 1 thread"),
 ]
 
 
 def run(script: Path) -> str:
     """Shows the script's output as it comes, and returns it."""
-    lines = []
+    lines, start = [], time.monotonic()
     with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout or ():
             print(line, end="", flush=True)
             lines.append(line)
     if process.returncode != 0:
         sys.exit(f"{script.name} failed")
+    print(f"\n{script.name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
     return "".join(lines)
 
 
@@ -58,8 +63,11 @@ def publish(output: str) -> None:
     for label, title, work in HEADLINES:
         rows = [line.strip("| ").split(" | ") for line in published[title].splitlines()]
         row = dict(zip(rows[0], next(row for row in rows if row[0] == work), strict=False))
-        bars.append(Bar(label, float(row["ratio"].removesuffix("x")), row["peer"]))
-    (DOCS / "speed.svg").write_text(bar_chart("Speed-up on one CPU thread", bars))
+        peer = row.get("fastest peer") or "PyG, " + row["PyG's best form"]
+        bars.append(Bar(label, float(row["ratio"].removesuffix("x")), peer.replace("`", "")))
+    (DOCS / "speed.svg").write_text(
+        bar_chart("Speed-up over the fastest peer, on one CPU thread", bars)
+    )
 
 
 def main() -> None:

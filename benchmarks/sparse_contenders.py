@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -12,16 +13,27 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 import sparseloom as sl
 from harness import best_times, print_comparison
 from peers import geometric
+from remote import RemoteStep, remote_steps
+from steps import Step, training_step
 from workloads import Matrix
 
 Contenders = Mapping[str, Callable[[], object]]
-Step = Callable[[], Sequence[Tensor]]
+
+
+def values_of(result: Any) -> Tensor:
+    """Of a dense or sparse result from any contender, in the order of rows and columns."""
+    if isinstance(result, Tensor) and result.layout == torch.sparse_csr and result.is_cpu:
+        parts = result.values(), result.col_indices(), result.crow_indices()
+        unsorted = Matrix(tuple(part.detach().numpy() for part in parts), shape=result.shape)
+        result = unsorted.sorted_indices().data
+    if isinstance(result, Tensor):
+        return result if result.layout == torch.strided else result.values()
+    return result.values if isinstance(result, sl.CSR) else torch.from_numpy(result)
 
 
 def compare(
     work: str,
-    steps: Mapping[str, Step],
-    target: float | None,
+    steps: Mapping[str, Callable[[], Sequence[Any]]],
     rounds: int = 5,
     calls: int = 1,
     rtol: float = 1e-3,
@@ -31,36 +43,56 @@ def compare(
     expected = steps["ours"]()
     for name in steps.keys() - {"ours"}:
         for found, wanted in zip(steps[name](), expected, strict=True):
-            stored = found if found.layout == torch.strided else found.values()
-            torch.testing.assert_close(stored, wanted, rtol=rtol, atol=atol)
-    print_comparison(work, best_times(steps, rounds, calls), target)
-
-
-def training_step(function: Callable[..., Tensor], upstream: Tensor, *inputs: Tensor) -> Step:
-    """Forward and backward; gives the result and the gradients."""
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-
-    def step() -> Sequence[Tensor]:
-        result = function(*leaves)
-        return [result, *torch.autograd.grad(result, leaves, upstream)]
-
-    return step
+            if scipy.sparse.issparse(found):  # It stores no zeros.
+                assert abs(found - wanted.to_scipy()).max() <= atol
+            else:
+                torch.testing.assert_close(
+                    values_of(found), values_of(wanted), rtol=rtol, atol=atol
+                )
+    print_comparison(work, best_times(steps, rounds, calls))
 
 
 def random_for(A: sl.CSR, *shape: int) -> Tensor:
     return torch.randn(shape, dtype=A.values.dtype, device=A.values.device)
 
 
+def arrays_of(A: sl.CSR) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]:
+    return A.crow.numpy(), A.col.numpy(), tuple(A.shape)
+
+
+def elsewhere(
+    peers: Sequence[str], work: str, A: sl.CSR, **inputs: Tensor
+) -> dict[str, RemoteStep]:
+    """The peers in other processes, which have only CPU builds."""
+    if A.values.is_cuda:
+        return {}
+    arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
+    return remote_steps(peers, work, pattern=arrays_of(A), **arrays)
+
+
+def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    torch.compiler.reset()  # Or new sizes would get code that is not specialised for them.
+    return torch.compile(function)
+
+
+def eager_and_compiled(name: str, function: Callable[..., Tensor]) -> dict[str, Any]:
+    return {name: function, f"{name}, compiled": compiled(function)}
+
+
 def softmax_steps(A: sl.CSR, heads: tuple[int, ...] = ()) -> dict[str, Step]:
+    """With ``ptr``, PyG calls ops that the compiler cannot fuse. So that form gets ``index``."""
     values, upstream = random_for(A, 2, A.nnz, *heads)
-    ptr = A.crow.long()
+    rows, ptr = A.indices()[0], A.crow.long()
+    forms = {
+        "ours": lambda v: sl.softmax(A.with_values(v)).values,
+        "PyG, `ptr`": lambda v: geometric.softmax(v, ptr=ptr),
+        **eager_and_compiled("PyG", lambda v: geometric.softmax(v, rows, num_nodes=A.shape[0])),
+    }
     coo, coo_upstream = (A.with_values(v).to_torch(torch.sparse_coo) for v in (values, upstream))
     return {
-        "ours": training_step(lambda v: sl.softmax(A.with_values(v)).values, upstream, values),
-        "PyTorch Geometric": training_step(
-            lambda v: geometric.softmax(v, ptr=ptr), upstream, values
-        ),
+        **{name: training_step(form, upstream, values) for name, form in forms.items()},
         "torch.sparse": training_step(lambda a: torch.sparse.softmax(a, 1), coo_upstream, coo),
+        **elsewhere(["DGL", "pyg-lib"], "softmax", A, upstream=upstream, values=values),
     }
 
 
@@ -68,11 +100,22 @@ def unsorted_softmax_steps(A: sl.CSR, heads: int) -> dict[str, Step]:
     """By each edge's target, with the edges in the order of their sources. Ours sorts each time."""
     values, upstream = random_for(A, 2, A.nnz, heads)
     index, nodes = A.col.long(), A.shape[1]
-    softmaxes = {"ours": sl.segment_softmax, "PyTorch Geometric": geometric.softmax}
-    return {
-        name: training_step(partial(softmax, index=index, num_nodes=nodes), upstream, values)
-        for name, softmax in softmaxes.items()
+    softmaxes = {
+        "ours": lambda v: sl.segment_softmax(v, index, num_nodes=nodes),
+        **eager_and_compiled("PyG", lambda v: geometric.softmax(v, index, num_nodes=nodes)),
     }
+    return {name: training_step(form, upstream, values) for name, form in softmaxes.items()}
+
+
+def compiled_matmul(A: sl.CSR) -> Callable[[Tensor, Tensor], Tensor]:
+    """What a layer of PyG does with an ``edge_index``."""
+    rows, columns = A.indices()
+
+    def multiply(values: Tensor, x: Tensor) -> Tensor:
+        messages = values[:, None] * x.index_select(0, columns)
+        return geometric.scatter(messages, rows, dim_size=A.shape[0])
+
+    return compiled(multiply)
 
 
 def matmul_steps(A: sl.CSR) -> dict[str, Step]:
@@ -87,6 +130,19 @@ def matmul_steps(A: sl.CSR) -> dict[str, Step]:
         "torch.sparse": training_step(
             lambda a, x: torch.sparse.mm(a, x, reduce="sum"), upstream, theirs, x
         ),
+        "PyG, compiled": training_step(compiled_matmul(A), upstream, A.values, x),
+        **elsewhere(["DGL"], "matmul", A, upstream=upstream, values=A.values, x=x),
+    }
+
+
+def matmul_forward_steps(A: sl.CSR) -> dict[str, Step]:
+    x, theirs, gathered = random_for(A, A.shape[1], 64), A.to_torch(), compiled_matmul(A)
+    return {
+        "ours": lambda: [A @ x],
+        "torch.sparse": lambda: [theirs @ x],
+        'torch.sparse, `reduce="sum"`': lambda: [torch.sparse.mm(theirs, x, reduce="sum")],
+        "PyG, compiled": lambda: [gathered(A.values, x)],
+        **elsewhere(["DGL", "MKL"], "matmul_forward", A, values=A.values, x=x),
     }
 
 
@@ -101,22 +157,34 @@ def cusparse_step(A: sl.CSR, x: Tensor, upstream: Tensor) -> Step:
 
 
 def attention_steps(
-    A: sl.CSR, heads: int, dim: int, peers: Mapping[str, Callable[..., Tensor]]
+    A: sl.CSR,
+    heads: int,
+    dim: int,
+    peers: Mapping[str, Callable[..., Tensor]],
+    with_dgl: bool = True,
 ) -> dict[str, Step]:
-    upstream, *inputs = random_for(A, 4, A.shape[0], heads, dim)
+    upstream, inputs = (
+        random_for(A, A.shape[0], heads, dim),
+        random_for(A, 3, A.shape[0], heads, dim),
+    )
     functions = {"ours": lambda q, k, v: sl.attention(q, k, v, A.pattern), **peers}
-    return {name: training_step(f, upstream, *inputs) for name, f in functions.items()}
+    return {
+        **{name: training_step(f, upstream, *inputs) for name, f in functions.items()},
+        **elsewhere(["DGL"] * with_dgl, "attention", A, upstream=upstream, inputs=inputs),
+    }
 
 
-def geometric_attention(A: sl.CSR, compiled: bool = False) -> dict[str, Callable[..., Tensor]]:
-    (rows, columns), ptr = A.indices(), A.crow.long()
+def geometric_attention(A: sl.CSR) -> dict[str, Callable[..., Tensor]]:
+    """Only under torch.compile. Eagerly it stores each gathered row, and is far slower."""
+    rows, columns = A.indices()
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         scores = (q.index_select(0, rows) * k.index_select(0, columns)).sum(-1) / q.shape[-1] ** 0.5
-        messages = geometric.softmax(scores, ptr=ptr).unsqueeze(-1) * v.index_select(0, columns)
+        weights = geometric.softmax(scores, rows, num_nodes=len(q))
+        messages = weights.unsqueeze(-1) * v.index_select(0, columns)
         return geometric.scatter(messages, rows, dim_size=len(q))
 
-    return {"PyTorch Geometric": torch.compile(attend) if compiled else attend}
+    return {"PyG, compiled": compiled(attend)}
 
 
 def dense_attention(A: sl.CSR) -> dict[str, Callable[..., Tensor]]:
@@ -143,21 +211,30 @@ def blocked_attention(tokens: int, width: int) -> dict[str, Callable[..., Tensor
     return {"blocked dense attention": attend}
 
 
-def union_contenders(a: Matrix, b: Matrix, op: str, rounds: int) -> tuple[Contenders, Contenders]:
-    """For a first call, and for the same patterns again."""
+def on_new_patterns(op: Callable[..., sl.CSR], A: sl.CSR, B: sl.CSR, calls: int) -> Any:
+    unseen = [sl.CSR(A.crow, A.col, A.values, A.shape) for _ in range(calls)]
+    return lambda: [op(unseen.pop(), B)]
+
+
+def mkl_steps(work: str, A: sl.CSR, B: sl.CSR) -> dict[str, RemoteStep]:
+    a, b = ((arrays_of(each), each.values.numpy()) for each in (A, B))
+    return remote_steps(["MKL"], work, a=a, b=b)
+
+
+def union_steps(a: Matrix, b: Matrix, op: str, new_for: int = 0) -> dict[str, Any]:
+    """On patterns that are new in each of ``new_for`` rounds, or else on the same ones again."""
     A, B = sl.CSR.from_scipy(a), sl.CSR.from_scipy(b)
-    ours = getattr(sl, op)
-    theirs = partial({"add": a.__add__, "maximum": a.maximum, "mul": a.multiply}[op], b)
-    assert (ours(A, B).to_scipy() != theirs()).nnz == 0
-    unseen = [sl.CSR(A.crow, A.col, A.values, A.shape) for _ in range(rounds + 1)]
-    return (
-        {"ours": lambda: ours(unseen.pop(), B), "SciPy": theirs},
-        {"ours": lambda: ours(A, B), "SciPy": theirs},
-    )
+    ours, theirs = getattr(sl, op), {"add": a.__add__, "maximum": a.maximum, "mul": a.multiply}[op]
+    return {
+        "ours": on_new_patterns(ours, A, B, new_for + 2) if new_for else lambda: [ours(A, B)],
+        "SciPy": lambda: [theirs(b)],
+        **(mkl_steps("add", A, B) if op == "add" else {}),
+    }
 
 
 def mul_contenders(matrix: Matrix) -> Contenders:
     A, b = sl.CSR.from_scipy(matrix), torch.tensor(1.5)
+    assert torch.equal((A * b).values, A.values * b)
     return {"ours": lambda: A * b, "dense `values * b`": lambda: A.values * b}
 
 
@@ -180,20 +257,6 @@ def vector_contenders(matrix: Matrix) -> Contenders:
     return {"ours": lambda: A @ x, "SciPy": lambda: matrix @ vector}
 
 
-def compiled_softmax_steps(A: sl.CSR) -> dict[str, Step]:
-    """With ``ptr`` the peer calls ops that the compiler cannot fuse, so it gets ``index`` too."""
-    values, upstream = random_for(A, 2, A.nnz)
-    rows, ptr = A.indices()[0], A.crow.long()
-    forms = {
-        "ours": lambda v: sl.softmax(A.with_values(v)).values,
-        "PyTorch Geometric, `ptr`": torch.compile(lambda v: geometric.softmax(v, ptr=ptr)),
-        "PyTorch Geometric, `index`": torch.compile(
-            lambda v: geometric.softmax(v, rows, num_nodes=A.shape[0])
-        ),
-    }
-    return {name: training_step(form, upstream, values) for name, form in forms.items()}
-
-
 def batched_attention_steps(
     batch: int, heads: int, pattern: sl.Pattern, dim: int
 ) -> dict[str, Step]:
@@ -209,14 +272,13 @@ def batched_attention_steps(
     }
 
 
-def product_contenders(a: Matrix, b: Matrix, rounds: int) -> tuple[Contenders, Contenders]:
-    """On patterns that are new each time, and on the same ones again."""
+def product_steps(a: Matrix, b: Matrix, new_for: int = 0) -> dict[str, Any]:
+    """``new_for`` is as for the unions."""
     A, B = sl.CSR.from_scipy(a), sl.CSR.from_scipy(b)
-    unseen = [sl.CSR(A.crow, A.col, A.values, A.shape) for _ in range(rounds + 1)]
     theirs = A.to_torch(), B.to_torch()
-    peers: Contenders = {"torch.sparse": lambda: torch.sparse.mm(*theirs), "SciPy": lambda: a @ b}
-    x = torch.randn(b.shape[1], 1)
-    for product in (A @ B, torch.sparse.mm(*theirs)):
-        expected = torch.from_numpy(a @ (b @ x.numpy()))
-        assert (product @ x - expected).norm() < 1e-4 * expected.norm()
-    return {"ours": lambda: unseen.pop() @ B, **peers}, {"ours": lambda: A @ B, **peers}
+    return {
+        "ours": on_new_patterns(sl.matmul, A, B, new_for + 2) if new_for else lambda: [A @ B],
+        "torch.sparse": lambda: [torch.sparse.mm(*theirs)],
+        "SciPy": lambda: [a @ b],
+        **mkl_steps("product" if new_for else "product_again", A, B),
+    }
