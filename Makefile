@@ -5,23 +5,25 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CMAKE_ARGS ?=
 # For example, BENCH_ARGS="--only sparse --publish".
 BENCH_ARGS ?=
-export FBGEMM_PYTHON ?= build/fbgemm/bin/python
+PEERS = $(addprefix build/peers/,dgl fbgemm mkl pyg_lib)
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 export CMAKE_ARGS
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-CONFIGURE = $(BIN)/cmake -S . -G Ninja -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_ARGS)
+CONFIGURE = $(BIN)/cmake -S . -G Ninja -DPython_EXECUTABLE=$(BIN)/python $(CUDA_CHOICE) $(CMAKE_ARGS)
 CPP_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
 
-.PHONY: build demo test test-cuda-stand-in test-sanitize test-readers test-races test-full gpu-check gpu-bench lint format bench clean
+.PHONY: build demo test test-cuda-stand-in test-sanitize test-readers test-races test-full gpu-check gpu-bench lint format bench wheel clean
 
 build: $(VENV)/.requirements
 	$(CONFIGURE) -B build
 	$(BIN)/cmake --build build
 	@$(MAKE) --no-print-directory $(VENV)/.editable
 
+# A first build for the demo leaves out the CUDA kernels, unless there is a GPU.
+demo: CUDA_CHOICE = $(shell test -e build/CMakeCache.txt || nvidia-smi -L >/dev/null 2>&1 || echo -DSPARSELOOM_CUDA=OFF)
 demo: build
 	$(BIN)/python examples/demo/run.py
 
@@ -31,7 +33,7 @@ test: $(VENV)/.requirements-dev build
 	$(BIN)/python -m pytest
 
 test-cuda-stand-in: $(VENV)/.requirements-dev build
-	test -d build/stand-in || { echo "The stand-in needs a build with CUDA, on x86-64." >&2; exit 2; }
+	test -d build/stand-in || { echo "The stand-in needs x86-64 and CMAKE_ARGS=-DSPARSELOOM_CUDA=ON." >&2; exit 2; }
 	PYTHONPATH=$(CURDIR)/build/stand-in $(BIN)/python -m pytest -m 'gpu and not slow'
 
 CONFIGURE_SANITIZED = $(CONFIGURE) -B build/$@ -DSPARSELOOM_SANITIZE=$(SANITIZERS) \
@@ -50,12 +52,12 @@ test-readers: $(VENV)/.requirements
 	$(BIN)/cmake --build build/$@ --target sparseloom_data_tests
 	$(BIN)/ctest --test-dir build/$@ --output-on-failure --tests-regex sparseloom_data_tests
 
-test-full: test test-cuda-stand-in test-sanitize test-readers test-races
+test-full: $(VENV)/.requirements-wheel test test-cuda-stand-in test-sanitize test-readers test-races
 	$(BIN)/python -m pytest -m slow
 	tools/test_installs.sh
 	tools/test_oldest_torch.sh
 
-# Uses the torch that $(PYTHON) already has. See docs/cuda.md for the STAGES.
+# Uses the torch that $(PYTHON) already has. See docs/cuda-tests.md for the STAGES.
 gpu-check:
 	$(PYTHON) tools/gpu_check.py $(STAGES) $(if $(RESULTS),--results $(RESULTS))
 
@@ -75,16 +77,17 @@ format: $(VENV)/.requirements-dev
 	$(BIN)/clang-format -i $(CPP_FILES)
 	$(BIN)/ruff format
 
-bench: $(VENV)/.requirements-dev build $(FBGEMM_PYTHON)
+bench: $(VENV)/.requirements-dev build $(PEERS)
 	$(BIN)/python benchmarks/run_all.py $(BENCH_ARGS)
+
+wheel: $(VENV)/.requirements-wheel
+	$(BIN)/python tools/build_wheel.py dist
 
 clean:
 	rm -rf build build-* torch_ext/sparseloom/bin torch_ext/sparseloom/lib
 
-# FBGEMM is tied to another torch. Where it cannot be installed, the benchmarks say so.
-build/fbgemm/bin/python:
-	$(PYTHON) -m venv build/fbgemm
-	-$@ -m pip install 'torch==2.14.*' numpy 'fbgemm-gpu-cpu==1.9.*'
+build/peers/%:
+	-PYTHON=$(PYTHON) benchmarks/install_peer.sh $* $(CURDIR)/$@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -93,7 +96,7 @@ $(VENV)/.requirements: requirements.txt | $(BIN)/python
 	$(BIN)/python -m pip install -r $<
 	@touch $@
 
-$(VENV)/.requirements-dev: requirements-dev.txt $(VENV)/.requirements
+$(VENV)/.requirements-%: requirements-%.txt $(VENV)/.requirements
 	$(BIN)/python -m pip install -r $<
 	@touch $@
 

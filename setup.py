@@ -1,6 +1,7 @@
 """Drives CMake, which is the only description of the build."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
@@ -45,13 +47,25 @@ class BuildWithCMake(build_ext):  # type: ignore[misc]
         return {}
 
 
+class WheelForAnyPython(bdist_wheel):  # type: ignore[misc]
+    def get_tag(self) -> tuple[str, str, str]:
+        """The binaries do not use Python's C interface."""
+        return "py3", "none", super().get_tag()[2]
+
+
+def own_version() -> str:
+    (released,) = re.findall(r"sparseloom VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text())
+    return released + os.environ.get("SPARSELOOM_LOCAL_VERSION", "")
+
+
 def built_against(package: str, parts: int) -> str:
     """A binary is tied to one minor version of torch and one major version of Arrow."""
     return f"{package}=={'.'.join(version(package).split('.')[:parts])}.*"
 
 
 setup(
+    version=own_version(),
     ext_modules=[Extension("sparseloom.lib", sources=[])],
-    cmdclass={"build_ext": BuildWithCMake},
+    cmdclass={"build_ext": BuildWithCMake, "bdist_wheel": WheelForAnyPython},
     install_requires=[built_against("torch", 2), built_against("pyarrow", 1), "numpy"],
 )

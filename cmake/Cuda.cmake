@@ -2,6 +2,7 @@
 
 set(CUDART_FOLDERS "")
 set(SPARSELOOM_CUDART "")
+set(CUDA_MAJOR "")
 set(cuda_possible OFF)
 if(EXISTS "${TORCH_DIR}/lib/libtorch_cuda.so")
   find_program(SPARSELOOM_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
@@ -28,9 +29,9 @@ enable_language(CUDA)
 
 file(STRINGS "${TORCH_DIR}/version.py" version_line REGEX "^cuda")
 string(REGEX MATCH "([0-9]+)\\.[0-9]+" torch_cuda "${version_line}")
-set(cuda_major ${CMAKE_MATCH_1})
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.1 OR NOT CMAKE_CUDA_COMPILER_VERSION MATCHES "^${cuda_major}\\.")
-  message(FATAL_ERROR "torch uses CUDA ${torch_cuda}, so sparseloom needs nvcc ${cuda_major} (and at least 12.1), "
+set(CUDA_MAJOR ${CMAKE_MATCH_1})
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.1 OR NOT CMAKE_CUDA_COMPILER_VERSION MATCHES "^${CUDA_MAJOR}\\.")
+  message(FATAL_ERROR "torch uses CUDA ${torch_cuda}, so sparseloom needs nvcc ${CUDA_MAJOR} (and at least 12.1), "
                       "but found ${CMAKE_CUDA_COMPILER_VERSION}. Point CUDA_HOME at such a toolkit, or "
                       "configure with -DSPARSELOOM_CUDA=OFF to build for the CPU alone.")
 endif()
@@ -41,9 +42,9 @@ set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 message(STATUS "sparseloom: building CUDA kernels for ${CMAKE_CUDA_ARCHITECTURES}")
 
 # Torch's own runtime, which works with the driver if torch does. Its wheel keeps that in one of these.
-set(CUDART_FOLDERS nvidia/cu${cuda_major}/lib nvidia/cuda_runtime/lib)
+set(CUDART_FOLDERS nvidia/cu${CUDA_MAJOR}/lib nvidia/cuda_runtime/lib)
 list(TRANSFORM CUDART_FOLDERS PREPEND "${TORCH_DIR}/../" OUTPUT_VARIABLE folders)
-find_file(cudart libcudart.so.${cuda_major} REQUIRED NO_CACHE NO_DEFAULT_PATH
+find_file(cudart libcudart.so.${CUDA_MAJOR} REQUIRED NO_CACHE NO_DEFAULT_PATH
   PATHS ${folders} "${TORCH_DIR}/lib" ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES})
 cmake_path(NORMAL_PATH cudart OUTPUT_VARIABLE SPARSELOOM_CUDART)
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)

@@ -21,8 +21,6 @@ include(cmake/Torch.cmake)
 if(TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "sparseloom needs torch 2.11 or later, but found ${TORCH_VERSION}.")
 endif()
-# The package reads this before it loads the library, which another torch could not link.
-file(CONFIGURE OUTPUT "${SPARSELOOM_PACKAGE_DIR}/lib/torch_version.txt" CONTENT "${TORCH_VERSION}\n")
 
 find_package(nlohmann_json 3.11 QUIET)
 if(NOT nlohmann_json_FOUND)

@@ -19,7 +19,11 @@ endif()
 set_target_properties(${binaries} PROPERTIES INSTALL_RPATH "${search_path}" BUILD_WITH_INSTALL_RPATH ON)
 
 install(TARGETS sparseloom sparseloom_headers EXPORT sparseloomTargets LIBRARY DESTINATION lib)
-install(FILES "${SPARSELOOM_PACKAGE_DIR}/lib/torch_version.txt" DESTINATION lib)
+# The package reads this before it loads the binaries, which other versions could not link.
+set(BUILT_FOR "${SPARSELOOM_PACKAGE_DIR}/lib/built_for.json")
+file(CONFIGURE OUTPUT "${BUILT_FOR}" CONTENT
+     [[{"torch": "${TORCH_VERSION}", "cuda": "${CUDA_MAJOR}", "pyarrow": "${ARROW_MAJOR}"}]])
+install(FILES "${BUILT_FOR}" DESTINATION lib)
 install(DIRECTORY csrc/include/sparseloom DESTINATION include)
 
 configure_file(cmake/sparseloomConfig.cmake.in sparseloomConfig.cmake @ONLY)

@@ -1,4 +1,4 @@
-"""Builds against the installed torch and checks it on a GPU, with no network. See docs/cuda.md.
+"""Builds against the installed torch and checks it on a GPU, offline. See docs/cuda-tests.md.
 
 It goes on after a failure, ends within its time limit, and writes each stage's result as it comes.
 """

@@ -11,7 +11,7 @@ python -m pip install --quiet 'torch==2.11.*' -r requirements.txt -r requirement
 
 mkdir -p "$work/package"
 tar -C torch_ext --exclude=lib --exclude=bin -c sparseloom | tar -C "$work/package" -x
-cmake -S . -B "$work" -G Ninja -DPython_EXECUTABLE="$work/venv/bin/python" \
+TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-8.0} cmake -S . -B "$work" -G Ninja -DPython_EXECUTABLE="$work/venv/bin/python" \
   -DSPARSELOOM_PACKAGE_DIR="$work/package/sparseloom"
 cmake --build "$work" --parallel "$(nproc)"
 

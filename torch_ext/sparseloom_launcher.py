@@ -4,6 +4,7 @@ It lies outside the package so that it need not import torch, which takes a seco
 """
 
 import os
+import runpy
 import signal
 import sys
 from importlib.util import find_spec
@@ -17,7 +18,16 @@ def folder_of(package: str) -> Path:
     return Path(spec.origin).parent
 
 
+def check_versions() -> None:
+    ours = runpy.run_path(str(folder_of("sparseloom") / "_versions.py"))
+    torch = runpy.run_path(str(folder_of("torch") / "version.py"))
+    of_torch = ours["torch_mismatch"](torch["__version__"], torch["cuda"])
+    if mismatch := of_torch or ours["pyarrow_mismatch"]():
+        sys.exit(mismatch)
+
+
 def main() -> None:
+    check_versions()
     # Torch and pyarrow need not be installed beside us, as with --system-site-packages.
     folders = [folder_of("torch") / "lib", folder_of("pyarrow"), os.environ.get("LD_LIBRARY_PATH")]
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(str(folder) for folder in folders if folder)

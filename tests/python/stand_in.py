@@ -17,7 +17,7 @@ CANNOT_DO = {
     "needs torch's own CUDA allocator": "values_that_are_not_plain_memory",
     "needs the CUDA kernels of torch's attention": "transformer_block",
     "keeps its memory in a file, whose size the test limits": "a_failed_write",
-    "is too large to emulate": "past_32_bits|on_movielens|on_another_graph",
+    "is too large to emulate": "past_32_bits|on_movielens|on_another_graph|example_data",
 }
 
 

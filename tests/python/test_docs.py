@@ -4,17 +4,19 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from log_support import ring_log
-from support import ROOT
+from run_page import BLOCK, FIGURE, check_figures, run_page
+from support import ROOT, example_data
 from trainer_support import EXECUTABLE, clicks, write_csv
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+TUTORIALS = sorted((ROOT / "docs" / "tutorials").glob("*.md"))
 # These take minutes, or build this very checkout, so each is run by the file beside it.
 RUN_ELSEWHERE = {
     "pip install": "tools/test_installs.sh",
@@ -28,6 +30,7 @@ def blocks(page, language):
 
 def pages_with(*languages):
     pages = [page for page in PAGES if any(blocks(page, language) for language in languages)]
+    pages = [page for page in pages if page not in TUTORIALS]
     return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -77,8 +80,37 @@ def test_blocks_have_a_language_and_links_a_target(page):
         "cmake",
         "text",
     }
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", BLOCK.sub("", text)):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", BLOCK.sub("", text)):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors_of(linked), (target, anchor)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_index_leads_to_every_page():
+    index = (ROOT / "docs" / "README.md").read_text()
+    for page in {*(ROOT / "docs").glob("*.md"), *TUTORIALS} - {ROOT / "docs" / "README.md"}:
+        assert f"({page.relative_to(ROOT / 'docs')})" in index
+
+
+@pytest.mark.usefixtures("run")
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.stem)
+def test_a_tutorial_gives_the_figures_that_it_shows(page, tmp_path):
+    (name,) = re.findall(r"sparseloom.datasets (\w+)", page.read_text())
+    shutil.copytree(example_data(name), tmp_path / "reader" / "data" / name)
+    assert any(FIGURE.search(shown) for shown in blocks(page, "text"))
+    run_page(page, tmp_path / "reader")
+
+
+def test_a_wrong_figure_in_a_tutorial_is_noticed():
+    check_figures('{"auc":0.72}', "valid auc 0.7301")
+    for printed in ("valid auc 0.5", "valid loss 0.72"):
+        with pytest.raises(AssertionError, match=r"the page shows auc 0\.72"):
+            check_figures('{"auc":0.72}', printed)
 
 
 @pages_with("sh", "python")
@@ -107,9 +139,9 @@ def test_the_cmake_commands_build_the_outside_project():
 
 def test_configs_train(run, tmp_path):
     (whole,), (features,) = (
-        blocks(ROOT / "docs" / page, "json") for page in ("config.md", "data.md")
+        blocks(ROOT / "docs" / page, "json") for page in ("config.md", "features.md")
     )
-    assert [page.name for page in PAGES if blocks(page, "json")] == ["config.md", "data.md"]
+    assert [page.name for page in PAGES if blocks(page, "json")] == ["config.md", "features.md"]
     config = json.loads(whole)
     other = config | json.loads("{" + features + "}")
     other |= {"data": config["data"] | {"time": "time"}, "tables": {"movies": {"dim": 4}}}

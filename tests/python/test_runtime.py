@@ -1,5 +1,6 @@
 """Instruction sets, threads and loading."""
 
+import json
 import os
 import subprocess
 import sys
@@ -10,13 +11,14 @@ import torch
 
 import sparseloom as sl
 from matrices import OPERATIONS, Problem, random_matrix
+from sparseloom._versions import BUILT_FOR
 from support import ROOT
 
 INSTRUCTION_SETS = ["DEFAULT", "AVX2", "AVX512"]
 NATIVE = torch.backends.cpu.get_cpu_capability()
 OLDER = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(NATIVE)] if NATIVE in INSTRUCTION_SETS else []
 KERNEL_TESTS = [
-    *(f"sparse/test_{name}.py" for name in ("vectors", "against_dense", "semantics")),
+    *(f"sparse/test_{name}.py" for name in ("vectors", "against_dense", "semantics", "scatter")),
     "sparse/test_csr.py::test_from_coo_against_numpy",
     *(f"embedding/lookup/test_{name}.py" for name in ("lookup", "plain_ids")),
     "embedding/optimizers/test_optimizers.py",
@@ -80,3 +82,29 @@ def test_another_torch_is_refused_with_the_fix():
     message = result.stderr.splitlines()[-1]
     assert message.startswith("ImportError: sparseloom was built for torch")
     assert "torch 2.0.1 is installed: run `pip install" in message
+
+
+def test_a_torch_without_our_cuda_is_refused():
+    if not json.loads(BUILT_FOR.read_text())["cuda"]:
+        pytest.skip("this build has no CUDA")
+    result = run_python("-c", "import torch; torch.version.cuda = None; import sparseloom")
+    assert "but a torch without CUDA is installed" in result.stderr.splitlines()[-1]
+
+
+def test_another_pyarrow_is_explained_and_stops_only_the_trainer(tmp_path):
+    (tmp_path / "pyarrow").mkdir()
+    for name in ("__init__.py", "libarrow.so.900"):
+        (tmp_path / "pyarrow" / name).touch()
+    sentence = "but pyarrow 9 is installed: run `pip install 'pyarrow=="
+    path = f"[{str(tmp_path)!r}, *sys.path, {str(ROOT / 'torch_ext')!r}]"
+    start = f"import sys; sys.path = {path}; "
+    result = run_python(
+        "-c", start + "import sparseloom as sl; print(sl.CSR.eye(3).nnz); sl.load('.')"
+    )
+    lines = result.stderr.splitlines()
+    assert result.stdout == "3\n"
+    assert sentence in lines[0]
+    assert lines[-1].startswith("ImportError") and sentence in lines[-1]
+    result = run_python("-c", start + "import sparseloom_launcher as it; it.main()")
+    assert result.returncode == 1
+    assert sentence in result.stderr and result.stderr.count("\n") == 1

@@ -24,14 +24,14 @@ target_link_libraries(stand_in PRIVATE
   -Wl,--push-state,--no-as-needed "${TORCH_DIR}/lib/libtorch_cuda.so" -Wl,--pop-state)
 set_target_properties(stand_in PROPERTIES OUTPUT_NAME sparseloom LIBRARY_OUTPUT_DIRECTORY "${package}/lib")
 
-file(MAKE_DIRECTORY "${package}/lib" "${package}/bin" "${package}/nn")
+file(MAKE_DIRECTORY "${package}/lib" "${package}/bin" "${package}/datasets" "${package}/nn")
 file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/torch_ext/sparseloom"
      "${PROJECT_SOURCE_DIR}/torch_ext/sparseloom/*.py")
 foreach(module IN LISTS modules)
   file(CREATE_LINK "${PROJECT_SOURCE_DIR}/torch_ext/sparseloom/${module}" "${package}/${module}" SYMBOLIC)
 endforeach()
 file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/sitecustomize.py" "${package}/../sitecustomize.py" SYMBOLIC)
-file(CONFIGURE OUTPUT "${package}/lib/torch_version.txt" CONTENT "${TORCH_VERSION}\n")
+configure_file("${BUILT_FOR}" "${package}/lib" COPYONLY)
 
 # Copies, since a binary looks for the library beside its own file.
 if(SPARSELOOM_TRAINER)

@@ -1,8 +1,11 @@
 """Loads libsparseloom, which registers ``torch.ops.sparseloom``."""
 
+import warnings
 from pathlib import Path
 
 import torch
+
+from sparseloom._versions import pyarrow_mismatch, torch_mismatch
 
 LIBRARY_DIR = Path(__file__).parent / "lib"
 
@@ -11,13 +14,10 @@ def _load() -> None:
     library = LIBRARY_DIR / "libsparseloom.so"
     if not library.exists():
         raise ImportError("sparseloom is not built yet: run `make build` in its checkout.")
-    built_for = (LIBRARY_DIR / "torch_version.txt").read_text().strip()
-    if torch.__version__.split(".")[:2] != built_for.split("."):
-        raise ImportError(
-            f"sparseloom was built for torch {built_for} but torch {torch.__version__} is "
-            f"installed: run `pip install 'torch=={built_for}.*'`, or rebuild sparseloom with "
-            "`make build` or `pip install --no-build-isolation --force-reinstall --no-deps .`."
-        )
+    if mismatch := torch_mismatch(torch.__version__, torch.version.cuda):
+        raise ImportError(mismatch)
+    if mismatch := pyarrow_mismatch():  # Only the trainer needs it, and refuses to load.
+        warnings.warn(mismatch, stacklevel=1)
     torch.ops.load_library(str(library))
 
 

@@ -5,6 +5,7 @@ import functools
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
 
 from sparseloom._library import LIBRARY_DIR
+from sparseloom._versions import pyarrow_mismatch
 
 SAY = CFUNCTYPE(None, c_char_p)
 WANTS_STOP = CFUNCTYPE(c_bool)
@@ -23,15 +24,14 @@ _USER_ERROR = 2
 
 @functools.cache
 def library() -> ctypes.CDLL:
+    if mismatch := pyarrow_mismatch():
+        raise ImportError(mismatch)
     import pyarrow.parquet  # noqa: F401 (It loads Arrow, wherever pyarrow is installed.)
 
     try:
         loaded = ctypes.CDLL(str(LIBRARY_DIR / "libsparseloom_training.so"))
     except OSError as error:
-        raise ImportError(
-            f"cannot load sparseloom's trainer ({error}): rebuild sparseloom with the installed "
-            "pyarrow, by `make build` or `pip install --no-build-isolation .`."
-        ) from error
+        raise ImportError(f"cannot load sparseloom's trainer: {error}") from error
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(loaded, f"sparseloom_{name}")
         function.restype, function.argtypes = result, arguments

@@ -1,4 +1,4 @@
-"""Patterns with many entries in each column, whose gradients the CPU adds up without a transpose."""
+"""Patterns with many entries in each column, whose gradients the CPU finds with no transpose."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The columns of the support table in docs/ops.md, for every op."""
+"""The columns of the support table in docs/transforms.md, for every op."""
 
 import io
 import operator

@@ -1,13 +1,14 @@
 """Mistakes in configs, the JSON Schema, and the configs that we ship."""
 
 import json
+import math
 import re
 
 import jsonschema
 import numpy as np
 import pytest
 
-from support import ROOT, real_data
+from support import ROOT, example_data, real_data
 from trainer_support import layer, read_csv, write_csv
 
 CONFIGS = ROOT / "configs"
@@ -138,6 +139,15 @@ def train_shipped(project, name, *flags):
     device = f"--set=train.device={project.config['train']['device']}"
     arguments = "train", CONFIGS / f"{name}.json", "--out=run", "--overwrite", device, *flags
     return json.loads(project.run(*arguments))["test"]
+
+
+@pytest.mark.parametrize(
+    "name", sorted({file.stem for file in CONFIGS.glob("*.json")} - {"schema"})
+)
+def test_each_config_runs_on_its_example_data(project, name):
+    example_data(name.partition("_")[0])
+    metrics = train_shipped(project, name, "--set=train.max_steps=3")
+    assert metrics and all(map(math.isfinite, metrics.values()))
 
 
 def train_on_movielens(project, name, *settings):
