@@ -59,6 +59,9 @@ def publish(output: str) -> None:
     for title in measured.keys() - published.keys():
         print(f'No page has a table under the heading "{title}".', file=sys.stderr)
 
+
+def draw_chart() -> None:
+    published = tables_in("".join(page.read_text() for page in DOCS.glob("*.md")))
     bars = []
     for label, title, work in HEADLINES:
         rows = [line.strip("| ").split(" | ") for line in published[title].splitlines()]
@@ -80,6 +83,8 @@ def main() -> None:
         output = run(scripts[name])
         if arguments.publish:
             publish(output)
+    if arguments.publish:
+        draw_chart()
 
 
 if __name__ == "__main__":

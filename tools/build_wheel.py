@@ -24,7 +24,7 @@ def local_version() -> str:
 def architectures() -> str:
     """Torch's own. The newest has PTX too, which later GPUs compile."""
     # torch.cuda.get_arch_list() is empty on a machine with no GPU.
-    found = re.findall(r"sm_(\d+)(\d[af]?)", torch._C._cuda_getArchFlags())
+    found = re.findall(r"sm_(\d+)(\d[af]?)", torch._C._cuda_getArchFlags() or "")
     return " ".join(f"{major}.{minor}" for major, minor in found) + "+PTX"
 
 

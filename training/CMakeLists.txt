@@ -21,6 +21,8 @@ target_link_libraries(sparseloom_data
   PUBLIC nlohmann_json::nlohmann_json sparseloom_headers torch::cpu
   PRIVATE arrow::arrow Iconv::Iconv Threads::Threads)
 compile_by_folder(sparseloom_data 12)
+# This one file needs libsparseloom, which the fuzz tests do not link.
+set_source_files_properties(io/storage/safetensors.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS model/*.cpp serve/*.cpp train/*.cpp init/contest/*.cpp cli/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -27,6 +29,12 @@ def pytest_collection_modifyitems(items):
 def device(request):
     yield torch.device(request.param)
     sl.check()  # Or a deferred error would fail the next test.
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c():
+    """A shell's background job starts with SIGINT ignored, and tests of it would never end."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
