@@ -104,7 +104,7 @@ def report(name: str, layer: Layer, graphs: list[Tensor]) -> None:
         for found, wanted in zip(peer(), expected, strict=True):
             # A ReLU whose input rounds to the other side of 0 changes a few elements.
             assert (found - wanted).norm() < 1e-3 * wanted.norm()
-    first = best_times(steps, rounds=0)
+    first = best_times(steps, rounds=1)  # A second call may compile again.
     close = {name: steps[name] for name in steps if first[name] < 2 * min(first.values())}
     times = best_times({"ours": step, **close}, rounds=7)
     best = min(close, key=times.__getitem__)

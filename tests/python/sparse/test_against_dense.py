@@ -145,6 +145,17 @@ def test_dims_around_every_tile(name, dim, dtype, device):
     Problem.small(name, device, (2, 5, 90), heads=(2,), dim=dim, dtype=dtype).assert_matches_dense()
 
 
+@pytest.mark.parametrize("dim", [2, 7, 8, 16, 17, 64, 137])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_product_of_short_rows_and_a_long_one(dim, dtype, device):
+    A = with_row_lengths([0, 1, 2, 3] * 20 + [130, 0], device)
+    A = A.with_values(torch.randn(A.nnz, dtype=dtype, device=device))
+    x = torch.randn(A.shape[1], dim, dtype=dtype, device=device, requires_grad=True)
+    ours, dense = A @ x, A.to_dense() @ x
+    found, expected = ([out, *torch.autograd.grad(out, x, dense.detach())] for out in (ours, dense))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("shape", [(30, 90), (3, 5, 90)])
 def test_a_product_with_one_vector(shape, dtype, device):
