@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -37,6 +38,8 @@ def main() -> None:
     def run(*arguments: str | Path) -> None:
         subprocess.run([sys.executable, "-m", *arguments], env=environment, check=True)
 
+    for stale in ROOT.glob("build/lib.*"):  # Setuptools would pack modules that are gone.
+        shutil.rmtree(stale)
     with TemporaryDirectory() as folder:
         run("build", "--wheel", "--no-isolation", "--outdir", folder, ROOT)
         (wheel,) = Path(folder).glob("*.whl")
