@@ -10,6 +10,7 @@
 #include <cstring>
 #include <system_error>
 
+#include "training/io/storage/files.h"
 #include "training/io/storage/hash.h"
 
 namespace sparseloom::training {
@@ -116,8 +117,11 @@ void RecordFile::publish(const fs::path& file, bool durable) {
   name_ = file.string();
   const Trailer trailer{last_};
   write({reinterpret_cast<const char*>(&trailer), sizeof(trailer)});
+  check_write(!durable || fsync(*descriptor_) == 0, name_);
 
-  const std::string staged = concat(name_, ".", getpid());
+  // A draft needs no second name, which nothing would remove after a kill.
+  const std::string staged =
+      Draft::target_name(file).empty() ? concat(name_, ".", getpid()) : name_;
   const std::string self = concat("/proc/self/fd/", *descriptor_);
   unlink(staged.c_str());
   if (linkat(AT_FDCWD, self.c_str(), AT_FDCWD, staged.c_str(), AT_SYMLINK_FOLLOW) != 0) {
@@ -129,8 +133,8 @@ void RecordFile::publish(const fs::path& file, bool durable) {
       check_write(sendfile(copy, *descriptor_, &offset, size_ - offset) > 0, name_);
     }
     descriptor_ = named.descriptor_;
+    check_write(!durable || fsync(copy) == 0, name_);
   }
-  check_write(!durable || fsync(*descriptor_) == 0, name_);
   check_write(rename(staged.c_str(), name_.c_str()) == 0, name_);
 }
 
