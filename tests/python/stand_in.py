@@ -18,6 +18,7 @@ CANNOT_DO = {
     "needs the CUDA kernels of torch's attention": "transformer_block",
     "keeps its memory in a file, whose size the test limits": "a_failed_write",
     "is too large to emulate": "past_32_bits|on_movielens|on_another_graph|example_data",
+    "trains on a log for too long to emulate": "test_log_models|test_lists|a_log_goes_on",
 }
 
 
