@@ -1,3 +1,4 @@
+import re
 import signal
 
 import pytest
@@ -35,6 +36,13 @@ def device(request):
 def ctrl_c():
     """A shell's background job starts with SIGINT ignored, and tests of it would never end."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def traced_product_of_matrices(request):
+    names = r"compiled-product|(compile|strict export)-A @ B|dynamic_sizes.*matmul by a sparse"
+    if torch.__version__ < "2.12" and re.search(names, request.node.name):
+        pytest.skip("torch 2.11 cannot trace the operator @ between two objects of ours")
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,7 @@ import sparseloom as sl
 import stand_in
 import trainer_support
 from rank_pool import RankPool
+from sparseloom._versions import BUILT_FOR
 from stand_in import capturing, counting
 from support import ROOT
 from test_cuda import OPS, Operands
@@ -28,6 +29,8 @@ SAMPLE = [
 
 @pytest.mark.skipif(stand_in.IS_LOADED or not PACKAGE.is_dir(), reason="needs a build with CUDA")
 def test_a_sample_passes_on_the_stand_in():
+    if (PACKAGE / "sparseloom/lib" / BUILT_FOR.name).read_text() != BUILT_FOR.read_text():
+        pytest.skip("the stand-in is of another build")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "gpu", *SAMPLE]
     environment = os.environ | {"PYTHONPATH": str(PACKAGE)}
     result = subprocess.run(

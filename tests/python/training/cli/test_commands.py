@@ -40,7 +40,8 @@ def test_binary_metrics_follow_from_the_predictions(project):
 
 
 def test_tied_scores_count_half_in_the_auc(project):
-    project.config["model"] = [layer("score", "linear", "item", units=1)]
+    # Not a linear layer, since BLAS may round equal rows differently.
+    project.config["model"] = [layer("score", "dot", "item", "item")]
     auc = project.train()["test"]["auc"]
     said, truth = np.array(project.predict(), float), column(project.test_rows, "clicked")
     pairs = mannwhitneyu(said[truth == 1], said[truth == 0]).statistic
