@@ -15,7 +15,7 @@ import torch
 
 from bench_accuracy import DATA, trainer
 from bench_trainer import EXECUTABLE, peak_memory
-from harness import print_header, print_row
+from harness import FORMS, as_ratio, print_header, print_row
 from padded_peer import PaddedTraining
 
 # Of our best validation NDCG. The last percents take many epochs, and differ by chance.
@@ -68,11 +68,17 @@ def print_race(config: Path, log: Path, our_start: float) -> None:
     )
     epochs, our_seconds = reach(our_start, ours)
     print_row("sparseloom", f"{goal:.4f}", epochs, f"{our_seconds:.0f} s", "")
-    torch.manual_seed(0)
-    start = time.time()
-    epochs, seconds = reach(start, PaddedTraining(log, json.loads(config.read_text())).epochs())
-    ratio = f"{seconds / our_seconds:.1f}x"
-    print_row("PyTorch, in buckets by length", f"{goal:.4f}", epochs, f"{seconds:.0f} s", ratio)
+
+    def race(compiled: bool) -> tuple[int, float]:
+        torch.manual_seed(0)
+        start = time.time()
+        return reach(start, PaddedTraining(log, json.loads(config.read_text()), compiled).epochs())
+
+    race(compiled=True)  # The same batches come again, so the timed run compiles nothing.
+    for form, compiled in FORMS.items():
+        epochs, seconds = race(compiled)
+        ratio = as_ratio(seconds / our_seconds)
+        print_row(f"PyTorch, {form}", f"{goal:.4f}", epochs, f"{seconds:.0f} s", ratio)
 
 
 def generated_log(scale: int) -> pd.DataFrame:

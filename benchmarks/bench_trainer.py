@@ -11,6 +11,8 @@ import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +21,7 @@ import torch
 import dlrm_peer
 import sparseloom
 from click_log import BATCH, COUNTS, DIM, IDS, SMALL, USUAL, Widths, dlrm_config, write_rows
-from harness import as_ratio, best_times, print_header, print_row
+from harness import FORMS, as_ratio, best_times, print_header, print_row
 
 EXECUTABLE = [str(Path(sparseloom.__file__).parent / "bin" / "sparseloom")]
 COLUMNS = ("work", "ours", "against", "its figure", "ratio")
@@ -79,40 +81,53 @@ class Benchmark:
         return Outcome(epoch, epoch["time"] - start, peak - tables)
 
     def usual(self) -> None:
-        layers = dlrm_peer.DenseLayers(USUAL)
         counts, labels = torch.randn(BATCH, len(COUNTS)), torch.rand(BATCH).round()
         vectors = 0.1 * torch.randn(BATCH, len(IDS), DIM)
 
-        def step() -> None:
+        def step(layers: dlrm_peer.DenseLayers) -> None:
             layers.step(layers(counts, vectors.detach().requires_grad_()), labels)
 
-        dense, epochs = [], []
+        forms = {
+            form: partial(step, dlrm_peer.DenseLayers(USUAL, compiled))
+            for form, compiled in FORMS.items()
+        }
+        dense: list[tuple[str, float]] = []
+        epochs = []
         for _ in range(ROUNDS):
-            dense.append(best_times({"dense": step}, rounds=3, calls=15)["dense"])
+            dense += best_times(forms, rounds=2, calls=15).items()
             epochs.append(self.train(USUAL, f"train.max_steps={self.steps}").epoch)
         ours, steps = min(epoch["seconds"] for epoch in epochs), epochs[0]["step"]
+        form, seconds = min(dense, key=itemgetter(1))
         work = f"usual MLPs, {steps} steps"
-        report(work, ours, "the dense layers alone", min(dense) * steps)
+        report(work, ours, f"the dense layers alone, {form}", seconds * steps)
 
     def small(self) -> None:
-        turns = [(self.train_from_text(), self.peer_from_text()) for _ in range(ROUNDS)]
-        ours, theirs = (
+        self.peer_from_text(compiled=True)  # So that no turn has to compile.
+        turns = [
+            (self.train_from_text(), *map(self.peer_from_text, FORMS.values()))
+            for _ in range(ROUNDS)
+        ]
+        ours, *peers = (
             Times(*map(min, zip(*side, strict=True))) for side in zip(*turns, strict=True)
         )
-        assert abs(ours.loss - theirs.loss) < 0.01 * theirs.loss, "the models differ"
-        report("small MLPs, an epoch", ours.epoch, "PyTorch", theirs.epoch)
-        print_row("its validation loss", f"{ours.loss:.4f}", "PyTorch", f"{theirs.loss:.4f}", "")
-        report("the same from the CSV", ours.whole, "pandas and PyTorch", theirs.whole)
+        assert all(abs(ours.loss - it.loss) < 0.01 * it.loss for it in peers), "the models differ"
+        theirs, form = min(zip(peers, FORMS, strict=True))
+        peer = f"PyTorch, {form}"
+        report("small MLPs, an epoch", ours.epoch, peer, theirs.epoch)
+        print_row("its validation loss", f"{ours.loss:.4f}", peer, f"{theirs.loss:.4f}", "")
+        report("the same from the CSV", ours.whole, f"pandas and {peer}", theirs.whole)
 
     def train_from_text(self) -> Times:
         shutil.rmtree(self.folder / "cache", ignore_errors=True)
         outcome = self.train(SMALL)
         return Times(outcome.epoch["seconds"], outcome.seconds, outcome.epoch["valid"]["log_loss"])
 
-    def peer_from_text(self) -> Times:
+    def peer_from_text(self, compiled: bool) -> Times:
         start = time.perf_counter()
         train, valid, table_rows = dlrm_peer.read(*self.files)
-        peer = dlrm_peer.Dlrm(SMALL, table_rows, train.labels.mean())
+        peer = dlrm_peer.Dlrm(
+            dlrm_peer.DenseLayers(SMALL, compiled), table_rows, train.labels.mean()
+        )
         ready = time.perf_counter()
         peer.train_epoch(train)
         epoch = time.perf_counter() - ready

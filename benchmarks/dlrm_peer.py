@@ -58,7 +58,7 @@ def mlp(widths: list[int]) -> nn.Sequential:
 class DenseLayers(nn.Module):
     """All of DLRM but its tables."""
 
-    def __init__(self, widths: Widths) -> None:
+    def __init__(self, widths: Widths, compiled: bool) -> None:
         super().__init__()
         fields = len(IDS) + 1
         rows, columns = torch.tril_indices(fields, fields, -1)
@@ -66,6 +66,8 @@ class DenseLayers(nn.Module):
         self.bottom = mlp([len(COUNTS), *widths.bottom])
         self.top = mlp([DIM + len(self.pairs), *widths.top])[:-1]
         self.optimizer = torch.optim.Adagrad(self.parameters(), LEARNING_RATE, fused=True)
+        if compiled:
+            self.compile(dynamic=False)
 
     def forward(self, counts: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
         bottom = self.bottom(counts)
@@ -83,8 +85,8 @@ class DenseLayers(nn.Module):
 class Dlrm:
     """One sparse lookup and one sparse update for all 26 columns."""
 
-    def __init__(self, widths: Widths, table_rows: int, click_rate: torch.Tensor) -> None:
-        self.dense = DenseLayers(widths)
+    def __init__(self, dense: DenseLayers, table_rows: int, click_rate: torch.Tensor) -> None:
+        self.dense = dense
         weights = torch.empty(table_rows, DIM).normal_(std=INITIAL_SCALE)
         self.table = nn.Embedding.from_pretrained(weights, freeze=False, sparse=True)
         self.optimizer = torch.optim.Adagrad(self.table.parameters(), LEARNING_RATE)

@@ -9,6 +9,9 @@ import torch
 
 from remote import RemoteStep
 
+# The forms of a peer that trains a whole model, and whether its layers are compiled in them.
+FORMS = {"eager": False, "compiled": True}
+
 
 def best_times(
     contenders: Mapping[str, Callable[[], object]],

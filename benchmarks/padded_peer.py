@@ -51,7 +51,7 @@ class PaddedTraining:
     A batch goes through the transformer in parts of similar length.
     """
 
-    def __init__(self, log: Path, config: dict[str, Any]) -> None:
+    def __init__(self, log: Path, config: dict[str, Any], compiled: bool) -> None:
         self.config = config
         columns = config["data"]["log"]
         self.length = columns.get("length", 50)
@@ -82,6 +82,10 @@ class PaddedTraining:
             if isinstance(module, nn.Linear):
                 nn.init.xavier_uniform_(module.weight)
                 nn.init.zeros_(module.bias)
+        if compiled:
+            for block in self.encoder.modules():
+                if isinstance(block, Block):
+                    block.compile(dynamic=True)
 
     def parts(self, sequences: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """The positions of some rows, and those rows cut to the longest of them."""
