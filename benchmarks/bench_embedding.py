@@ -30,6 +30,10 @@ THREADS = (1, 2)
 # Pipelining saves only work on ids, which is little of a step unless there are many for each row.
 LONG_BAGS = Workload(tables=4, rows=250_000, dim=16, batch=2048, ids_per_example=100)
 Call = Callable[[], object]
+# For contenders that must start alike.
+CONSTANT = sl.Initializer("constant", INITIAL_VALUE)
+
+assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=0)
 
 
 class Ours:
@@ -101,18 +105,17 @@ def against_torch(name: str, work: Workload, device: str) -> None:
         ours.step()
         plain.step()
         for table, bag in zip(ours.tables(), plain.bags, strict=True):
-            torch.testing.assert_close(table, bag.weight.detach(), atol=1e-4, rtol=0)
+            assert_close(table, bag.weight.detach())
         compare(f"{name}, {label}", {"ours": ours.step, "nn.EmbeddingBag": plain.step})
 
 
 def against_fbgemm(name: str, work: Workload, device: str) -> None:
     """On one thread, which is all that FBGEMM's wheel has. Each side first takes one step."""
     optimizer = sl.optim.RowwiseAdagrad(LEARNING_RATE, initial_accumulator_value=0)
-    ours = Ours(work, optimizer, device, initializer=sl.Initializer("constant", INITIAL_VALUE))
+    ours = Ours(work, optimizer, device, initializer=CONSTANT)
     ours.step()
     plain = Plain(work, ours, torch.optim.SGD, device)
     peers = ["FBGEMM"] if device == "cpu" else []
-    assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=0)
 
     expected = list(ours.lookup().values())  # type: ignore[attr-defined]
     assert_close(plain.lookup(), expected)
@@ -131,10 +134,13 @@ def against_fbgemm(name: str, work: Workload, device: str) -> None:
 def against_fixed(name: str, work: Workload, device: str) -> None:
     """The dynamic table has seen every batch, so this is its cost without admissions."""
     fixed, dynamic = (
-        Ours(work, sl.optim.Adagrad(LEARNING_RATE), device, dynamic=each) for each in (False, True)
+        Ours(work, sl.optim.Adagrad(LEARNING_RATE), device, initializer=CONSTANT, dynamic=each)
+        for each in (False, True)
     )
     for _ in dynamic.batches:
         dynamic.step()
+        fixed.step()
+    assert_close(dynamic.lookup(), fixed.lookup())
     compare(name, {"ours": dynamic.step, "our fixed table": fixed.step}, (1,))
 
 
@@ -175,6 +181,9 @@ def both_orders(ours: Ours, device: str) -> dict[str, Call]:
         emb.enqueue(batch)
         train(activations)
 
+    with torch.no_grad():
+        emb.enqueue(ours.batches[0])
+        assert_close(emb.dequeue(), emb(ours.batches[0]))
     emb.enqueue(ours.batches[-1])
     return {
         "plain": on_each(ours.batches, lambda batch: train(emb(batch))),

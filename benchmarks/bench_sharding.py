@@ -20,7 +20,7 @@ import torch.distributed.checkpoint as dcp
 from torch.multiprocessing.spawn import start_processes
 
 import sparseloom as sl
-from embedding_workloads import LEARNING_RATE, WORKLOADS, Workload
+from embedding_workloads import INITIAL_VALUE, LEARNING_RATE, WORKLOADS, Workload
 from harness import milliseconds, print_header, print_row
 
 HASHED = Workload(tables=8, rows=2_000_000, dim=32, batch=4096, ids_per_example=1)
@@ -42,13 +42,13 @@ class Training:
         self._offsets = work.offsets("cpu") if work.ids_per_example > 1 else None
         self._upstream = list(work.upstream("cpu"))
 
+    def look_up(self, batch: torch.Tensor) -> list[torch.Tensor]:
+        inputs = [ids if self._offsets is None else sl.Bags(ids, self._offsets) for ids in batch]
+        return list(self.emb(dict(zip(self.emb.features, inputs, strict=True))).values())
+
     def steps(self, batches: Sequence[torch.Tensor]) -> None:
         for batch in batches:
-            inputs = [
-                ids if self._offsets is None else sl.Bags(ids, self._offsets) for ids in batch
-            ]
-            found = self.emb(dict(zip(self.emb.features, inputs, strict=True)))
-            torch.autograd.backward(list(found.values()), self._upstream)
+            torch.autograd.backward(self.look_up(batch), self._upstream)
             self.emb.apply_gradients()
 
 
@@ -139,7 +139,13 @@ def measure_time(name: str) -> list[float]:
     """With tables of its own on each rank, and with sharded ones."""
     work = WORKLOADS[name]
     batches = own_batches(work)
-    contenders = [Training(work, group) for group in (None, dist.group.WORLD)]
+    start_alike = sl.Initializer("constant", INITIAL_VALUE)
+    contenders = [Training(work, it, initializer=start_alike) for it in (None, dist.group.WORLD)]
+    common = work.ids("cpu")[0]  # With one batch on all ranks, their mean gradient is each one's.
+    for training in contenders:
+        training.steps([common])
+    with torch.no_grad():
+        torch.testing.assert_close(*(it.look_up(common) for it in contenders), atol=1e-4, rtol=0)
     best = [float("inf")] * len(contenders)
     for _ in range(6):
         for i, training in enumerate(contenders):
