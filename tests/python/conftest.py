@@ -41,8 +41,8 @@ def ctrl_c():
 @pytest.fixture(autouse=True)
 def traced_product_of_matrices(request):
     names = r"compiled-product|(compile|strict export)-A @ B|dynamic_sizes.*matmul by a sparse"
-    if torch.__version__ < "2.12" and re.search(names, request.node.name):
-        pytest.skip("torch 2.11 cannot trace the operator @ between two objects of ours")
+    if torch.__version__ < "2.14" and re.search(names, request.node.name):
+        pytest.skip("before 2.14, torch cannot trace the operator @ between two objects of ours")
 
 
 @pytest.fixture(autouse=True)
