@@ -70,6 +70,8 @@ function(add_cuda_kernels library ops)
   target_compile_definitions(${ops} PRIVATE SPARSELOOM_CUDA)
   target_sources(${library} INTERFACE
     $<TARGET_OBJECTS:sparseloom_cuda_kernels> $<TARGET_OBJECTS:sparseloom_cuda_host>)
+  # CUB's markers for profilers call dlopen.
+  target_link_libraries(${library} INTERFACE ${CMAKE_DL_LIBS})
   # No symbol of libtorch_cuda is named, but loading it is what gives a program torch's CUDA ops.
   target_link_libraries(${library} INTERFACE
     "${SPARSELOOM_CUDART}" "${TORCH_DIR}/lib/libc10_cuda.so"

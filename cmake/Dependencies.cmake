@@ -22,6 +22,9 @@ if(TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "sparseloom needs torch 2.11 or later, but found ${TORCH_VERSION}.")
 endif()
 
+# Before glibc 2.34, as where wheels are built, threads are in a library of their own.
+find_package(Threads REQUIRED)
+
 find_package(nlohmann_json 3.11 QUIET)
 if(NOT nlohmann_json_FOUND)
   find_python_package(nlohmann_json json_package)

@@ -21,6 +21,7 @@ compile_by_folder(sparseloom_ops 7)
 # are those that need no CUDA.
 add_library(sparseloom_portable_objects INTERFACE)
 target_sources(sparseloom_portable_objects INTERFACE $<TARGET_OBJECTS:sparseloom_ops>)
+target_link_libraries(sparseloom_portable_objects INTERFACE Threads::Threads)
 add_library(sparseloom_objects INTERFACE)
 target_link_libraries(sparseloom_objects INTERFACE sparseloom_portable_objects)
 

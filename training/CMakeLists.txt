@@ -10,7 +10,6 @@ target_include_directories(arrow::arrow INTERFACE "${ARROW_DIR}/include")
 target_link_libraries(arrow::arrow INTERFACE ${arrow_libraries})
 
 find_package(Iconv REQUIRED)
-find_package(Threads REQUIRED)
 
 # What reads users' files needs no autograd, and is fuzzed on its own.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS config/*.cpp io/*.cpp data/*.cpp init/*.cpp)
