@@ -88,7 +88,8 @@ void preview_log(const Encoder& encoder, int64_t limit, std::ostream& out) {
       Json line = {{side == Side::kUser ? "user" : "item", party.ids[member]}};
       for (size_t split = 0; split < kSplitNames.size() && side == Side::kUser; ++split) {
         Json& items = line[kSplitNames[split]] = Json::array();
-        for (const int32_t item : log.timelines.find(member, chunk).of(static_cast<Split>(split))) {
+        const Timeline timeline = log.timelines.find(member, chunk);
+        for (const int32_t item : timeline.of(static_cast<Split>(split))) {
           items.push_back(log.items.ids[item]);
         }
       }

@@ -139,7 +139,8 @@ Model::Model(const Node& config, const Schema& schema, const ModelOptions& optio
 }
 
 void Model::add_layer(const Node& config, const Schema& schema, Values& placeholders) {
-  const LayerType& type = LayerType::named(config["type"]);
+  const Node type_name = config["type"];
+  const LayerType& type = LayerType::named(type_name);
   config.allow_keys({"name", "type", "inputs"}, type.keys);
   Node::Names names;
   for (const Part& part : parts_) {
