@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(sparseloom VERSION 0.1.0 LANGUAGES CXX)
+project(sparseloom VERSION 0.2.0 LANGUAGES CXX)
 
 option(SPARSELOOM_TRAINER "Build the training library and the executable" ON)
 option(SPARSELOOM_TESTS "Build the C++ tests" OFF)

@@ -26,7 +26,7 @@ from sparseloom._run import Run, load
 from sparseloom._runtime import check, empty_cache
 from sparseloom._table_config import FeatureConfig, Initializer, TableConfig
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CSR",
