@@ -62,7 +62,7 @@ C10_ALWAYS_INLINE Vec<T> load_first(const T* data, int64_t count) {
 
 /// `width` lanes of ones, then as many of zeros.
 template <typename T, int64_t width>
-constexpr auto kLaneMasks = [] {
+static constexpr auto kLaneMasks = [] {
   std::array<at::vec::int_same_size_t<T>, 2 * width> masks{};
   std::fill_n(masks.begin(), width, -1);
   return masks;

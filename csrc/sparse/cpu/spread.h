@@ -28,7 +28,7 @@ C10_ALWAYS_INLINE void move_entry(const T* from, int64_t heads, bool may_exceed,
 
 /// For each mask, the source of every 4-byte lane, or -1 for a gap. An element is `width` lanes.
 template <int width>
-constexpr auto kSpreadLanes = [] {
+static constexpr auto kSpreadLanes = [] {
   std::array<std::array<int8_t, 8>, 1 << (8 / width)> table{};
   for (size_t mask = 0; mask < table.size(); ++mask) {
     int8_t next = 0;
@@ -92,7 +92,7 @@ C10_ALWAYS_INLINE void spread(uint64_t bits, const T* source, [[maybe_unused]] i
 
 /// For each mask, the 4-byte lanes that it chooses, in order. An element is `width` lanes.
 template <int width>
-constexpr auto kChosenLanes = [] {
+static constexpr auto kChosenLanes = [] {
   std::array<std::array<int8_t, 8>, 1 << (8 / width)> table{};
   for (size_t mask = 0; mask < table.size(); ++mask) {
     for (int8_t lane = 0, next = 0; lane < 8; ++lane) {
